@@ -1,0 +1,1 @@
+"""The hospital: data readers, models, local solvers and prediction."""

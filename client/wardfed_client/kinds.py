@@ -1,0 +1,19 @@
+"""The model kinds, and the one place that says which code reads which."""
+
+from wardfed_client.contract import Cohort, Site
+from wardfed_common.errors import WardfedError
+
+KINDS = ("custom",)
+
+
+def check_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise WardfedError(f"model.kind must be one of {', '.join(KINDS)}, not {kind!r}")
+
+
+def read_cohort(site: Site) -> Cohort:
+    """Imports only the kind in use: table libraries are slow to load."""
+    check_kind(site.study.model.kind)
+    from wardfed_client.custom import read_custom
+
+    return read_custom(site)

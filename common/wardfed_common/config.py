@@ -1,0 +1,52 @@
+"""Reads a TOML file into frozen settings, and names each setting that is wrong."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.names import checked_name
+
+LARGEST_FILE = 1 << 20
+
+Name = Annotated[str, AfterValidator(checked_name)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def read_settings(path: Path, kind: type[S]) -> S:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise WardfedError(f"{path} is over the limit of 1 MiB for a settings file")
+        return parse_settings(tomllib.loads(path.read_text("utf-8-sig")), kind, str(path))
+    except OSError as error:
+        raise WardfedError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise WardfedError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise WardfedError(f"{path} is not valid TOML: {error}") from None
+
+
+def parse_settings(table: object, kind: type[S], source: str) -> S:
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        problems = "; ".join(_describe(problem) for problem in error.errors())
+        raise WardfedError(f"{source}: {problems}") from None
+
+
+def _describe(problem: ErrorDetails) -> str:
+    # Parts in angle brackets are the tags of a union's branches, which users never write.
+    where = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))
+    what = {"extra_forbidden": "there is no such setting", "missing": "it is required"}.get(
+        problem["type"], problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    )
+    return f"{where}: {what}" if where else what

@@ -1,0 +1,105 @@
+"""The study file: what is trained, and how. Every hospital holds its own copy."""
+
+import random
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from wardfed_common.config import Name, Settings, read_settings
+from wardfed_common.errors import WardfedError
+from wardfed_common.names import listed
+from wardfed_common.study_model import Data, Model, check_sections
+
+FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
+FINEST_TOLERANCE = 1e-11  # its square is still a hundred steps of the wide format
+
+Count = Annotated[int, Field(gt=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+Steps = Annotated[
+    Annotated[Count, Tag("<number>")] | Annotated[dict[Name, Count], Tag("<table>")],
+    Discriminator(lambda value: "<table>" if isinstance(value, dict) else "<number>"),
+]
+
+
+class Training(Settings):
+    algorithm: Literal["fedpd", "fedavg"] = "fedpd"
+    rounds: Count = Field(200, le=1_000_000)
+    tolerance: float = Field(1e-6, ge=0)
+    weighting: Literal["rows", "uniform"] = "rows"
+    seed: int = Field(0, ge=0)
+    skip_probability: float = Field(0.0, ge=0, le=1)
+    step_size: Positive | None = None
+    penalty: Positive | None = None
+    local_steps: Steps | None = None
+    batch_size: Count | None = None
+    absent: Literal["hold", "omit"] = "hold"
+
+    @field_validator("tolerance")
+    @classmethod
+    def _fits_the_format(cls, tolerance: float) -> float:
+        if 0 < tolerance < FINEST_TOLERANCE:
+            raise ValueError(f"sealed sums resolve no finer than {FINEST_TOLERANCE:g}")
+        return tolerance
+
+    @field_validator("local_steps")
+    @classmethod
+    def _in_one_order(cls, steps: int | dict[str, int] | None) -> int | dict[str, int] | None:
+        return dict(sorted(steps.items())) if isinstance(steps, dict) else steps
+
+    @property
+    def by_gradient(self) -> bool:
+        """Whether the study asks for gradient steps, where a model has a better way of its own."""
+        return (
+            any((self.step_size, self.penalty, self.local_steps, self.batch_size))
+            or self.algorithm == "fedavg"
+            or self.skip_probability > 0
+            or self.absent == "omit"
+        )
+
+    def communicated(self) -> list[bool]:
+        """The shared coin of every round, first to last: False where the round is skipped."""
+        coin = random.Random(self.seed)
+        return [coin.random() >= self.skip_probability for _ in range(self.rounds)]
+
+
+class Waiting(Settings):
+    """How long servers wait for hospitals, in seconds, and for how many."""
+
+    deadline: Positive = 120.0
+    drop_after: Positive = 86_400.0
+    start_after: Positive = 86_400.0
+    quorum: int = Field(FEWEST_HOSPITALS, ge=FEWEST_HOSPITALS)
+
+
+class Study(Settings):
+    name: Name
+    edition: Count = 1
+    analyst: Name | None = None
+    data: Data | None = None
+    model: Model
+    training: Training = Training()
+    waiting: Waiting = Waiting()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        check_sections(self.data, self.model)
+        return self
+
+
+def read_study(path: Path) -> Study:
+    return read_settings(path, Study)
+
+
+def check_hospitals(study: Study, hospitals: Collection[str]) -> None:
+    """Refuses a study whose step table misses one of these hospitals."""
+    steps = study.training.local_steps
+    if isinstance(steps, dict) and (missed := set(hospitals) - set(steps) - {study.analyst}):
+        raise WardfedError(f"training.local_steps has no entry for {listed(missed)}")
+
+
+def factory_of(model: Model, study_file: Path) -> tuple[Path, str]:
+    """The file and the function that `model.factory` names."""
+    file, _, function = str(model.factory).rpartition(":")
+    return study_file.parent / file, function

@@ -1,0 +1,1 @@
+"""wardfed from Python."""

@@ -1,0 +1,1 @@
+"""The `wardfed` command, the key authority, simulation and containers."""

@@ -2,8 +2,9 @@
 
 from wardfed_client.contract import Cohort, Site
 from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import TABLE_KINDS
 
-KINDS = ("custom",)
+KINDS = (*TABLE_KINDS, "custom")
 
 
 def check_kind(kind: str) -> None:
@@ -14,6 +15,10 @@ def check_kind(kind: str) -> None:
 def read_cohort(site: Site) -> Cohort:
     """Imports only the kind in use: table libraries are slow to load."""
     check_kind(site.study.model.kind)
+    if site.study.model.kind in TABLE_KINDS:
+        from wardfed_client.tables.cohort import read_table_cohort
+
+        return read_table_cohort(site)
     from wardfed_client.custom import read_custom
 
     return read_custom(site)

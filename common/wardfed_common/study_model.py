@@ -1,22 +1,131 @@
 """The `[data]` and `[model]` sections of a study: what is read, and what is fitted to it."""
 
-from pydantic import Field
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+from itertools import pairwise
+from math import prod
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from wardfed_common.config import Settings
+
+TABLE_KINDS = ("linear", "logistic", "poisson", "cox")
+MOST_COEFFICIENTS = 1000  # a round seals half the square of this
+EVERY_COLUMN = "*"
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,18}([.,]\d{0,9})?|[.,]\d{1,9})", re.ASCII)
+
+
+def folded(name: str) -> str:
+    """What is left of a name when case and padding do not count."""
+    text = unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(text.casefold().split())
+
+
+def folded_code(code: str) -> str:
+    """The same for a cell, where 1, 1.0 and 01 are also one code."""
+    text = folded(code)
+    if _PLAIN_NUMBER.fullmatch(text):
+        return format((Decimal(text.replace(",", ".")) + 0).normalize(), "f")
+    return text
+
+
+Code = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
+Codes = Annotated[
+    tuple[Code, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float) else v)
+]
+Levels = Annotated[
+    Annotated[tuple[Code, ...], Tag("<list>")] | Annotated[dict[str, Codes], Tag("<table>")],
+    Discriminator(lambda value: "<table>" if isinstance(value, dict) else "<list>"),
+]
+"""Names in order, the reference first; or a table from each name to the codes that it groups."""
+
+
+def codes_of(levels: Levels) -> list[tuple[str, ...]]:
+    return list(levels.values()) if isinstance(levels, dict) else [(name,) for name in levels]
+
+
+class Condition(Settings):
+    """A row is kept if its cell in `column` passes every test given."""
+
+    column: str
+    one_of: Codes | None = None
+    none_of: Codes | None = None
+    above: float | None = None
+    at_least: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+
+    @property
+    def tests(self) -> dict[str, float | tuple[str, ...]]:
+        return self.model_dump(exclude={"column"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _tests_something(self) -> Self:
+        if not self.tests:
+            raise ValueError("give one_of, none_of, above, at_least, below or at_most")
+        return self
 
 
 class Data(Settings):
     label: str
-    classes: tuple[str, ...] | None = None
+    classes: Levels | None = None
     numeric: tuple[str, ...] = ()
-    categorical: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    categorical: dict[str, Levels] = Field(default_factory=dict)
+    time: str | None = None
+    exposure: str | None = None
+    columns: tuple[str, ...] | None = None
+    missing: Literal["refuse", "drop"] = "refuse"
+    missing_codes: dict[str, Codes] = Field(default_factory=dict)
+    keep: tuple[Condition, ...] = ()
     holdout: float = Field(0.0, ge=0, lt=1)
+    split_by: str | None = None
+    time_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field((), max_length=200)
+    smallest_count: int = Field(5, ge=1)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return (*self.numeric, *self.categorical)
+
+    @property
+    def used(self) -> tuple[str, ...]:
+        """The columns that a row must have a value in."""
+        return (self.label, *filter(None, (self.time, self.exposure)), *self.features)
+
+    @property
+    def levels(self) -> dict[str, Levels]:
+        """Of every column that holds codes, the label included."""
+        return ({self.label: self.classes} if self.classes else {}) | self.categorical
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        _once(map(folded, self.used), "the column {!r} is used twice")
+        _once(map(folded, self.columns or ()), "columns lists {!r} twice")
+        for column, levels in self.levels.items():
+            if len(levels) < 2 or not all(codes_of(levels)):
+                raise ValueError(f"{column!r} needs two or more levels, each with a code")
+            codes = [folded_code(code) for group in codes_of(levels) for code in group]
+            _once(codes, "the code {!r} is listed twice for one column")
+        known = {*self.used, *(condition.column for condition in self.keep), EVERY_COLUMN}
+        if unknown := set(self.missing_codes) - known:
+            raise ValueError(f"missing_codes names {min(unknown)!r}, which the study does not use")
+        if self.split_by is not None and self.split_by not in self.levels:
+            raise ValueError("split_by must name a categorical column, or a label with classes")
+        if any(a >= b for a, b in pairwise(self.time_grid)):
+            raise ValueError("time_grid must rise")
+        return self
 
 
 class Model(Settings):
     kind: str
     l2: float = Field(0.0, ge=0)
     factory: str | None = Field(None, pattern=r"^.+\.py:\w+$")
+    interactions: tuple[tuple[str, str], ...] = ()
+    hospital_intercepts: bool = False
+    standard_errors: Literal["model", "clustered"] = "model"
 
 
 def check_sections(data: Data | None, model: Model) -> None:
@@ -25,3 +134,52 @@ def check_sections(data: Data | None, model: Model) -> None:
         raise ValueError('model.factory, as in "objective.py:build", goes with kind = "custom"')
     if model.kind != "custom" and data is None:
         raise ValueError(f"a {model.kind} model needs a [data] section")
+    if data is not None and model.kind in TABLE_KINDS:
+        _check_outcome(data, model)
+        _check_terms(data, model)
+
+
+def _check_outcome(data: Data, model: Model) -> None:
+    kind = model.kind
+    if kind == "logistic" and not data.classes:
+        raise ValueError("a logistic model needs data.classes, the reference first")
+    if kind in ("linear", "poisson") and data.classes:
+        raise ValueError(f"the label of a {kind} model is a number: leave out data.classes")
+    if kind == "cox" and (data.time is None or len(data.classes or ()) != 2):
+        raise ValueError(
+            "a cox model needs data.time, the column of follow-up times, and two data.classes "
+            "for its label: censored first, then the event"
+        )
+    if kind != "cox" and (data.time or data.time_grid):
+        raise ValueError('data.time and data.time_grid go with kind = "cox"')
+    if kind != "poisson" and data.exposure:
+        raise ValueError('data.exposure goes with kind = "poisson"')
+    if kind == "cox" and model.hospital_intercepts:
+        raise ValueError("a cox model is stratified by hospital: leave out hospital_intercepts")
+
+
+def _check_terms(data: Data, model: Model) -> None:
+    if not data.features:
+        raise ValueError("list at least one column in data.numeric or data.categorical")
+    width = dict.fromkeys(data.numeric, 1) | {c: len(v) - 1 for c, v in data.categorical.items()}
+    for pair in model.interactions:
+        if unknown := set(pair) - set(width):
+            raise ValueError(
+                f"model.interactions names {min(unknown)!r}, which is in neither data.numeric "
+                "nor data.categorical"
+            )
+        if pair[0] == pair[1] and pair[0] in data.categorical:
+            raise ValueError(f"model.interactions pairs {pair[0]!r} with itself")
+    pairs = (" and ".join(sorted(pair)) for pair in model.interactions)
+    _once(pairs, "model.interactions lists {} twice")
+    terms = sum(width.values()) + sum(prod(width[c] for c in p) for p in model.interactions)
+    if (count := (terms + 1) * max(1, len(data.classes or ()) - 1)) > MOST_COEFFICIENTS:
+        raise ValueError(f"the model has {count} coefficients; the limit is {MOST_COEFFICIENTS}")
+
+
+def _once(names: Iterable[str], message: str) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(message.format(name))
+        seen.add(name)

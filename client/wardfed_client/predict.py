@@ -1,0 +1,67 @@
+"""Applies a saved model to a table."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from wardfed_client.tables.glm import log_probabilities
+from wardfed_client.tables.model_file import SavedModel, read_model
+from wardfed_client.tables.rows import Columns, read_features
+from wardfed_client.tables.terms import terms_of
+from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.names import listed
+
+log = logging.getLogger("wardfed")
+
+
+def predict(
+    model_dir: Path, data: Path, columns: Path | None = None, hospital: str | None = None
+) -> pl.DataFrame:
+    """A row for each row of `data`, empty where a value is missing.
+
+    `prediction` is a class, a value, an expected count, or a hazard ratio against the average
+    patient. `hospital` picks that hospital's own intercept, in a model that has them.
+    """
+    saved = read_model(model_dir)
+    if not saved.converged:
+        log.warning("the study that made this model did not converge")
+    bias = _bias(saved, hospital)
+    values = read_features(data, saved.data, columns)
+    incomplete = np.logical_or.reduce([np.isnan(column) for column in values.values()])
+    if incomplete.any():
+        log.warning("%s of %s rows lack a value: no prediction", incomplete.sum(), len(incomplete))
+    values = {name: np.where(incomplete, 0.0, column) for name, column in values.items()}
+    eta = np.tile(bias[:, None], len(incomplete))
+    for term, weight in zip(terms_of(saved.data, saved.model), saved.weight.T, strict=True):
+        eta += weight[:, None] * term.values(values)
+    frame = _predictions(saved, eta, values)
+    return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
+
+
+def _bias(saved: SavedModel, hospital: str | None) -> Vector:
+    if hospital is None:
+        if saved.model.hospital_intercepts:
+            log.warning("no hospital is named, so the mean of the hospitals' intercepts is used")
+        return saved.bias
+    if hospital not in saved.hospital_bias:
+        others = f", only for {listed(saved.hospital_bias)}" if saved.hospital_bias else ""
+        raise WardfedError(f"the model has no intercept for {hospital!r}{others}")
+    return saved.hospital_bias[hospital]
+
+
+def _predictions(saved: SavedModel, eta: Vector, values: Columns) -> pl.DataFrame:
+    if saved.model.kind == "linear":
+        return pl.DataFrame({"prediction": eta[0]})
+    if saved.model.kind != "logistic":
+        exposure = values[saved.data.exposure] if saved.data.exposure else 1.0
+        with np.errstate(over="ignore"):
+            return pl.DataFrame({"prediction": np.exp(eta[0]) * exposure})
+    classes, p = [*saved.data.levels[saved.data.label]], np.exp(log_probabilities(eta))
+    frame = pl.DataFrame({"prediction": pl.Series(classes).gather(p.argmax(axis=0))})
+    if len(classes) == 2:
+        return frame.with_columns(probability=p[1])
+    each = (pl.Series(f"probability_{name}", row) for name, row in zip(classes, p, strict=True))
+    return frame.with_columns(pl.Series("probability", p.max(axis=0)), *each)

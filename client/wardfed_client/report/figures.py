@@ -1,0 +1,42 @@
+"""Numbers as a paper prints them."""
+
+from math import isfinite
+
+NONE = "–"
+
+NAMES = {
+    "auc": "AUC",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "brier": "Brier score",
+    "log_loss": "Log loss",
+    "observed_to_expected": "Observed ÷ expected",
+    "rmse": "Root mean squared error",
+    "mae": "Mean absolute error",
+    "r_squared": "R²",
+    "concordance": "Concordance, within hospitals",
+}
+
+
+def number(value: float, digits: int = 3) -> str:
+    if not isfinite(value):
+        return NONE
+    text = f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e9 else f"{value:#.{digits}g}"
+    return text.removesuffix(".").replace("-", "−")
+
+
+def with_interval(value: float, low: float, high: float, neutral: float) -> str:
+    """Takes more digits where three would make a value look like no effect at all."""
+    digits = 3
+    while digits < 6 and neutral and number(value, digits) == number(neutral, digits):
+        digits += 1
+    if not low <= high:
+        return number(value, digits)
+    return f"{number(value, digits)} ({number(low, digits)} to {number(high, digits)})"
+
+
+def p_value(p: float) -> str:
+    if not isfinite(p):
+        return NONE
+    return "<0.001" if p < 0.001 else f"{p:.3f}"

@@ -1,0 +1,150 @@
+"""Turns a column of cells into numbers or levels. NaN stands for a missing value in both."""
+
+from collections.abc import Callable, Collection, Mapping
+from math import nan
+
+import numpy as np
+import polars as pl
+
+from wardfed_client.tables.files import Table
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study_model import folded_code
+
+ALWAYS_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "NULL")
+LARGEST_NUMBER = 1e100
+
+_OTHER_MARK = {".": ",", ",": "."}
+_THOUSANDS_OR_DECIMAL = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+
+
+def read_codes(table: Table, column: str, meaning: Callable[[str], float | None]) -> Vector:
+    """Looks up each distinct cell once. A cell that has no meaning becomes infinity."""
+    cells = _text(table, column).fill_null("")
+    distinct = cells.unique()
+    meanings = [np.inf if (m := meaning(folded_code(cell))) is None else m for cell in distinct]
+    return np.array(meanings, dtype=float)[cells.cast(pl.Enum(distinct)).to_physical().to_numpy()]
+
+
+def read_levels(
+    table: Table, column: str, codes: Mapping[str, int], missing: Collection[str]
+) -> Vector:
+    """The place of each cell's level in the study's list."""
+    meanings: dict[str, float] = {**dict.fromkeys(missing, nan), **codes}
+    levels = read_codes(table, column, meanings.get)
+    if (unknown := np.isinf(levels)).any():
+        index = int(unknown.argmax())
+        raise table.fault(
+            column,
+            index,
+            f"{_shown(table, column, index)} is none of the codes {', '.join(map(repr, codes))}"
+            f"{_likewise(int(unknown.sum()))}. Correct it, or list it under levels or "
+            "missing_codes in this hospital's columns file",
+        )
+    return levels
+
+
+def read_numbers(
+    table: Table, missing: Mapping[str, Collection[str]], decimal: str | None
+) -> dict[str, Vector]:
+    """Reads the columns that `missing` has codes for. One may settle another's decimal mark."""
+    for column in missing:
+        if not table.cells[column].dtype.is_numeric():
+            _text(table, column)
+    plain = table.cells.select(
+        pl.nth(place).cast(pl.Float64, strict=False)
+        if dtype.is_numeric() or dtype in (pl.String, pl.Boolean)
+        else pl.nth(place).cast(pl.String).cast(pl.Float64, strict=False)
+        for place, (column, dtype) in enumerate(table.cells.schema.items())
+        if column in missing
+    )
+    numbers = {column: plain[column].to_numpy() for column in missing}
+    doubtful = {}
+    for column, codes in missing.items():
+        if table.cells[column].dtype.is_numeric():
+            continue
+        cells = _text(table, column)
+        failed = cells.filter(plain[column].is_null()).drop_nulls().unique()
+        is_plain = len(failed) < 100 and all(folded_code(cell) in codes for cell in failed)
+        if not is_plain or decimal == "," or not (table.point_is_decimal or decimal):
+            doubtful[column] = _tidy(cells, codes)
+    marks = {column: _marks_shown(cells) for column, cells in doubtful.items()}
+    for column, cells in doubtful.items():
+        shown = {decimal} if decimal else marks[column] or set().union(*marks.values())
+        numbers[column] = _parse(table, column, cells, shown)
+    for column, codes in missing.items():
+        coded = pl.Series(list(codes), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
+        for code in coded.drop_nans():
+            numbers[column] = np.where(numbers[column] == code, nan, numbers[column])
+        if (huge := np.abs(numbers[column]) > LARGEST_NUMBER).any():
+            index = int(huge.argmax())
+            raise table.fault(column, index, f"{_shown(table, column, index)} is too large")
+    return numbers
+
+
+def _text(table: Table, column: str) -> pl.Series:
+    cells = table.cells[column]
+    if len(cells) and (cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Duration)):
+        raise table.fault(column, 0, f"it holds {cells.dtype}, which is neither text nor a number")
+    return cells.cast(pl.String)
+
+
+def _tidy(cells: pl.Series, missing: Collection[str]) -> pl.Series:
+    """Without padding, gaps between thousands, or missing codes."""
+    if cells.str.contains(r"[^0-9.,eE+-]").any():
+        cells = cells.str.strip_chars().str.strip_chars('"').str.replace("−", "-", literal=True)
+        spaced = cells.str.contains(r"^[+-]?\d{1,3}([\s'’]\d{3})+([.,]\d*)?$").fill_null(False)
+        cells = cells.str.replace_all(r"[\s'’]", "").zip_with(spaced, cells)
+    words = cells.filter(~cells.str.contains(r"^[+-]?\d*[.,]?\d+$")).unique()
+    return cells.replace([word for word in words if folded_code(word) in missing], None)
+
+
+def _marks_shown(cells: pl.Series) -> set[str]:
+    """The decimal marks of cells that can be read in one way only."""
+    clear = cells.filter(~cells.str.contains(_THOUSANDS_OR_DECIMAL))
+    return {
+        mark
+        for mark, other in _OTHER_MARK.items()
+        if clear.str.contains(rf"^[+-]?[\d{other}]*[{mark}]\d+([eE][+-]?\d+)?$").any()
+    }
+
+
+def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vector:
+    if len(marks) != 1:
+        unclear = cells.str.contains(_THOUSANDS_OR_DECIMAL).fill_null(False)
+        if table.point_is_decimal and not marks:
+            unclear &= cells.str.contains(",", literal=True).fill_null(False)
+        if unclear.any():
+            index = int(unclear.to_numpy().argmax())
+            raise table.fault(
+                column,
+                index,
+                f"{cells[index]!r} may be a decimal or a number of thousands. Say which mark is "
+                'the decimal one, with decimal = "," or decimal = "." in a columns file',
+            )
+        text = cells.str.replace(",", ".", literal=True)
+    else:
+        (mark,) = marks
+        other = _OTHER_MARK[mark]
+        text = cells
+        if (has_other := cells.str.contains(other, literal=True).fill_null(False)).any():
+            grouped = cells.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{mark}]\d*)?$")
+            text = cells.str.replace_all(other, "", literal=True).set(has_other & ~grouped, None)
+        text = text.str.replace(mark, ".", literal=True)
+    numbers = text.cast(pl.Float64, strict=False)
+    if (unreadable := (numbers.is_null() & cells.is_not_null()).to_numpy()).any():
+        index = int(unreadable.argmax())
+        raise table.fault(
+            column,
+            index,
+            f"{_shown(table, column, index)} is not a number{_likewise(int(unreadable.sum()))}. "
+            "Correct it or, if it means that the value is missing, list it under missing_codes",
+        )
+    return numbers.to_numpy()
+
+
+def _shown(table: Table, column: str, index: int) -> str:
+    return repr(str(table.cells[column][index])[:60])
+
+
+def _likewise(count: int) -> str:
+    return f" (the first of {count:,} such rows)" if count > 1 else ""

@@ -1,0 +1,93 @@
+"""A hospital's table as a cohort: read and checked, before anything is shared."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+import numpy as np
+
+from wardfed_client.contract import Census, Site
+from wardfed_client.tables import summary
+from wardfed_client.tables.blocks import pack, unpack
+from wardfed_client.tables.plan import Plan
+from wardfed_client.tables.problem import TableProblem
+from wardfed_client.tables.row_keys import Keys, held_out, row_keys
+from wardfed_client.tables.rows import Mask, Rows, no_rows, read_rows
+from wardfed_client.tables.terms import Term, outputs_of, terms_of
+from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study import Study
+from wardfed_common.study_model import Data
+
+MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
+
+
+@dataclass(frozen=True)
+class TableCohort:
+    site: Site
+    data: Data
+    rows: Rows
+    row_keys: Keys
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        return terms_of(self.data, self.site.study.model)
+
+    @property
+    def width(self) -> int:
+        model = self.site.study.model
+        return (len(self.terms) + (model.kind != "cox")) * outputs_of(self.data, model)
+
+    @property
+    def smallest_change(self) -> int:
+        """A holdout splits a change in two, and the smaller part must hide a patient too."""
+        smaller_part = min(self.data.holdout, 1 - self.data.holdout) or 1
+        return ceil(max(summary.hiding_rows(self.terms), 2 * self.width) / smaller_part)
+
+    @cached_property
+    def held(self) -> Mask:
+        seed = self.site.study.training.seed
+        return held_out(self.row_keys, self.data.holdout, seed, self.site.name)
+
+    def only(self, keep: Mask) -> "TableCohort":
+        return replace(self, rows=self.rows.only(keep), row_keys=self.row_keys[keep])
+
+    def statistics(self) -> Vector:
+        return pack(summary.summarise(self.rows, self.held, self.data, self.site.study.model))
+
+    def problem(self, census: Census) -> TableProblem:
+        study, data, rows = self.site.study, self.data, self.rows
+        like = summary.summarise(no_rows(data), np.zeros(0, dtype=bool), data, study.model)
+        first, latest = unpack(census.first, like), unpack(census.latest, like)
+        summary.check_summary(latest, self.terms, data, study.model)
+        scaling = summary.scaling(first, self.terms, data, study.model)
+        plan = Plan(study, data, self.terms, scaling, first, latest, census.hospitals)
+        held = summary.without_rare_levels(self.held, rows, first, data, study.model)
+        if data.time:  # the partial likelihood wants the longest follow-up first
+            order = np.argsort(-rows.columns[data.time], kind="stable")
+            rows = replace(rows, columns={name: v[order] for name, v in rows.columns.items()})
+            held = held[order]
+        return TableProblem(plan, self.site.name, census, rows, held)
+
+
+def read_table_cohort(site: Site) -> TableCohort:
+    data, model = site.study.data, site.study.model
+    if data is None:
+        raise WardfedError(f"a {model.kind} model needs a [data] section")
+    _check_training(site.study)
+    rows = read_rows(site.data, data, model.kind, site.columns) if site.data else no_rows(data)
+    if len(rows) * len(terms_of(data, model)) > MOST_CELLS:
+        raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
+    return TableCohort(site, data, rows, row_keys(rows))
+
+
+def _check_training(study: Study) -> None:
+    model, training = study.model, study.training
+    if training.by_gradient and (model.hospital_intercepts or model.standard_errors != "model"):
+        raise WardfedError(
+            "hospital intercepts and clustered errors need the default training: take algorithm, "
+            "step_size, penalty, local_steps, batch_size, skip_probability and absent out of "
+            "[training]"
+        )
+    if model.kind == "cox" and training.batch_size:
+        raise WardfedError("a cox model compares each patient with all at risk: remove batch_size")

@@ -1,0 +1,59 @@
+"""Cox's partial likelihood for one hospital, which is one stratum, with Efron's rule for ties.
+
+Rows must be in order of falling time, so that a risk set is a running sum.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from wardfed_client.tables.glm import Derivatives, Sample, weighted_square
+from wardfed_common.fixed_point import Vector
+
+_LOWEST = -600.0  # of a log risk, against the highest: its exp and the inverse stay finite
+
+
+@dataclass(frozen=True)
+class _Risks:
+    loss: float
+    expected: Vector
+    """Each row's expected number of events."""
+    means: Vector
+    """For each event, the risk-weighted mean of x among those at risk."""
+
+
+def derivatives(sample: Sample, coefficients: Vector) -> Derivatives:
+    risks = _risks(sample, coefficients)
+    hessian = weighted_square(sample.x, risks.expected) - risks.means.T @ risks.means
+    return Derivatives(risks.loss, (risks.expected - sample.y) @ sample.x, hessian)
+
+
+def schoenfeld_residuals(sample: Sample, coefficients: Vector) -> Vector:
+    """A row for each event."""
+    return sample.x[sample.y == 1] - _risks(sample, coefficients).means
+
+
+def _risks(sample: Sample, coefficients: Vector) -> _Risks:
+    x, events = sample.x, np.flatnonzero(sample.y)
+    if not len(events):
+        return _Risks(0.0, np.zeros(len(sample)), x[:0])
+    eta = x @ coefficients
+    eta = np.maximum(eta - eta.max(), _LOWEST)
+    risk = np.exp(eta)
+    is_new = np.r_[True, np.diff(sample.time) != 0]
+    starts, moment = np.flatnonzero(is_new), np.cumsum(is_new) - 1
+    at = moment[events]
+    # The l-th of m tied events sees the tied rows' risk reduced by the fraction l/m.
+    fraction = (np.arange(len(at)) - np.searchsorted(at, at)) / np.bincount(at)[at]
+
+    def among_those_at_risk(values: Vector) -> Vector:
+        everyone = np.cumsum(np.add.reduceat(values, starts))
+        tied = np.bincount(at, values[events])
+        return np.asarray(everyone[at] - fraction * tied[at])
+
+    total = among_those_at_risk(risk)
+    means = np.array([among_those_at_risk(risk * column) / total for column in x.T]).T
+    hazard = np.cumsum(np.bincount(at, 1 / total, len(starts))[::-1])[::-1]
+    spared = np.bincount(at, fraction / total, len(starts))
+    expected = risk * (hazard[moment] - sample.y * spared[moment])
+    return _Risks(np.sum(np.log(total) - eta[events]), expected, means)

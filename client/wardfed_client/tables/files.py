@@ -1,0 +1,234 @@
+"""Finds the header of a CSV, TSV, Excel or Parquet file, and the study's columns under it."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import fastexcel
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import folded
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
+TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 50  # rows
+LARGEST_FILE = 8 << 30  # a table is read whole, into several times its size
+_LONGEST_LINE = 1 << 17  # the csv module's limit on one field
+
+Top = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as the file has them, under the study's column names. Empty rows are gone."""
+
+    path: Path
+    cells: pl.DataFrame
+    rows: NDArray[np.int64]
+    """The number that a spreadsheet shows beside each row."""
+    names: Mapping[str, str]
+    """What this hospital calls each column."""
+    point_is_decimal: bool
+    """False where the file may come from a place that writes a thousand as 1.000."""
+
+    def fault(self, column: str, index: int, problem: str) -> WardfedError:
+        where = f"{self.path}, row {self.rows[index]}, column {self.names[column]!r}"
+        return WardfedError(f"{where}: {problem}")
+
+    def only(self, keep: NDArray[np.bool_]) -> "Table":
+        if keep.all():
+            return self
+        cells = self.cells.filter(pl.Series(keep))
+        return Table(self.path, cells, self.rows[keep], self.names, self.point_is_decimal)
+
+
+@dataclass(frozen=True)
+class _Header:
+    names: Sequence[str]
+    rows_above_data: int
+    matches: int
+
+
+def find_table(path: Path) -> Path:
+    """The file itself, or the one table in a folder."""
+    if not path.is_dir():
+        return path
+    found = [
+        file
+        for file in sorted(path.iterdir())
+        if file.suffix.lower() in (*TEXT, *WORKBOOKS, *PARQUET) and file.name[0] not in ".~"
+    ]
+    if len(found) != 1:
+        raise WardfedError(f"{path} holds {len(found)} tables: name the one file to read")
+    return found[0]
+
+
+def read_table(
+    path: Path,
+    wanted: Mapping[str, str] | None,
+    columns: Sequence[str] | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """`wanted` maps the study's names to the file's; None takes every named column.
+
+    `columns` names those of a file that has no header.
+    """
+    path = find_table(path)
+    names, point_is_decimal = [*wanted.values()] if wanted else None, True
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise WardfedError(f"{path} is over the limit of 8 GiB for a table")
+        if path.suffix.lower() in PARQUET:
+            body = pl.read_parquet(path, glob=False)
+            header = _Header(body.columns, 0, 0)
+        elif path.suffix.lower() in WORKBOOKS:
+            header, body = _read_workbook(path, names, columns, sheet)
+        else:
+            header, body, separator = _read_text(path, names, columns)
+            point_is_decimal = separator != ";"
+    except OSError as error:
+        raise WardfedError(f"cannot read {path}: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise WardfedError(f"{path} is not UTF-8 text: save it again as CSV UTF-8") from None
+    except (pl.exceptions.PolarsError, fastexcel.FastExcelError, csv.Error) as error:
+        raise WardfedError(f"cannot read {path} as a table: {str(error).splitlines()[0]}") from None
+    wanted = wanted or {name.strip(): name for name in header.names if name.strip()}
+    places = _places(path, header.names, wanted)
+    cells = pl.DataFrame({column: body.to_series(place) for column, place in places.items()})
+    rows = np.arange(len(body)) + header.rows_above_data + 1
+    return Table(path, cells, rows, wanted, point_is_decimal).only(_filled(body))
+
+
+def _read_text(
+    path: Path, wanted: Sequence[str] | None, columns: Sequence[str] | None
+) -> tuple[_Header, pl.DataFrame, str]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        lines = [file.readline(_LONGEST_LINE) for _ in range(HEADER_WITHIN)]
+    tops = {
+        mark: [*csv.reader(lines, delimiter=mark, skipinitialspace=True)] for mark in SEPARATORS
+    }
+    headers = {mark: _header(top, wanted, columns) for mark, top in tops.items()}
+    separator = max(headers, key=lambda mark: (headers[mark].matches, len(headers[mark].names)))
+    header = headers[separator]
+    _places(path, header.names, {name: name for name in wanted or ()})  # before the long read
+    above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    for _ in islice(above, header.rows_above_data):
+        pass
+    width = len(header.names)
+    try:
+        body = pl.read_csv(
+            path,
+            has_header=False,
+            separator=separator,
+            skip_lines=above.line_num,
+            eol_char="\r" if lines[0].endswith("\r") else "\n",
+            # One spare column catches rows that a stray separator has shifted.
+            schema={f"column_{place}": pl.String() for place in range(width + 1)},
+            missing_columns="insert",
+            extra_columns="ignore",
+            truncate_ragged_lines=True,
+            raise_if_empty=False,
+            glob=False,
+        )
+    except pl.exceptions.ComputeError:
+        _name_broken_row(path, separator)
+        raise
+    if (long := _has_value(body.to_series(width))).any():
+        raise WardfedError(
+            f"{path}, row {long.argmax() + header.rows_above_data + 1}: it has more cells than the "
+            f"{width} columns. A value that holds {separator!r} needs quotes around it"
+        )
+    return header, body, separator
+
+
+def _name_broken_row(path: Path, separator: str) -> None:
+    reader = csv.reader(io.StringIO(path.read_text("utf-8-sig")), delimiter=separator, strict=True)
+    row = 0
+    try:
+        for _ in reader:
+            row += 1
+    except csv.Error:
+        raise WardfedError(f"{path}, row {row + 1}: a quotation mark is left open") from None
+
+
+def _read_workbook(
+    path: Path, wanted: Sequence[str] | None, columns: Sequence[str] | None, sheet: str | None
+) -> tuple[_Header, pl.DataFrame]:
+    book = fastexcel.read_excel(path)
+    if sheet is not None and sheet not in book.sheet_names:
+        raise WardfedError(f"{path} has no sheet {sheet!r}, only {_some(book.sheet_names)}")
+    sheets = {
+        name: book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string").to_polars()
+        for name in ([sheet] if sheet else book.sheet_names)
+    }
+    headers = {
+        name: _header(frame.head(HEADER_WITHIN).fill_null("").rows(), wanted, columns)
+        for name, frame in sheets.items()
+    }
+    most = max(header.matches for header in headers.values())
+    best, *others = (name for name, header in headers.items() if header.matches == most)
+    if others and wanted and most >= len(wanted):
+        raise WardfedError(
+            f"{path}: the sheets {_some([best, *others])} all have the study's columns. Say which "
+            f'to read with sheet = "{best}" in a columns file'
+        )
+    return headers[best], sheets[best].slice(headers[best].rows_above_data)
+
+
+def _header(top: Top, wanted: Sequence[str] | None, columns: Sequence[str] | None) -> _Header:
+    """The first row with the most wanted names; failing that, `columns` over the first full row."""
+    if wanted is None:  # any names will do: a title is what is narrower than the table
+        counts = [sum(bool(cell.strip()) for cell in row) for row in top]
+    else:
+        names = set(map(folded, wanted))
+        counts = [len(names.intersection(map(folded, row))) for row in top]
+    most = max(counts, default=0)
+    if columns and (wanted is None or not most):
+        for index, row in enumerate(top):
+            if sum(bool(cell.strip()) for cell in row) > 1:
+                fits = len(row) >= len(columns) and not "".join(row[len(columns) :]).strip()
+                return _Header(columns, index, len(columns)) if fits else _Header(row, 0, 0)
+    if not most:
+        return _Header(next((row for row in top if len(row) > 1), ()), 0, 0)
+    return _Header(top[counts.index(most)], counts.index(most) + 1, most)
+
+
+def _places(path: Path, header: Sequence[str], wanted: Mapping[str, str]) -> dict[str, int]:
+    found = [folded(name) for name in header]
+    if not any(found):
+        raise WardfedError(f"{path} has no table in its first {HEADER_WITHIN} rows")
+    if absent := [name for name in wanted.values() if folded(name) not in found]:
+        raise WardfedError(
+            f"{path} has no column {_some(absent)}. Its {len(header)} columns start with "
+            f"{_some(header)}. A columns file (--columns) maps this hospital's names to the "
+            "study's, or names every column of a file that has no header"
+        )
+    if twice := [name for name in wanted.values() if found.count(folded(name)) > 1]:
+        raise WardfedError(f"{path} has more than one column {_some(twice)}: rename or remove one")
+    return {column: found.index(folded(name)) for column, name in wanted.items()}
+
+
+def _filled(body: pl.DataFrame) -> NDArray[np.bool_]:
+    filled = np.zeros(len(body), dtype=bool)
+    for cells in body.iter_columns():
+        if len(unsure := np.flatnonzero(~filled)):
+            filled[unsure] = _has_value(cells.gather(unsure))
+    return filled
+
+
+def _has_value(cells: pl.Series) -> NDArray[np.bool_]:
+    if cells.dtype == pl.String:
+        return (cells.str.strip_chars(" \t\r\xa0\x1a") != "").fill_null(False).to_numpy()
+    return cells.is_not_null().to_numpy()
+
+
+def _some(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:most]) + ", …" * (len(names) > most)

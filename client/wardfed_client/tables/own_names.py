@@ -1,0 +1,43 @@
+"""A hospital's columns file: how its own table differs from the study's wording."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from wardfed_common.config import Settings, read_settings
+from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import EVERY_COLUMN, Codes, Data, folded
+
+
+class OwnNames(Settings):
+    """Every key is the study's name for a column or level; every value is the hospital's."""
+
+    columns: tuple[str, ...] | None = None
+    """The names of a file with no header, in order."""
+    names: dict[str, str] = Field(default_factory=dict)
+    levels: dict[str, dict[str, Codes]] = Field(default_factory=dict)
+    missing_codes: dict[str, Codes] = Field(default_factory=dict)
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+
+
+def read_own_names(path: Path | None, data: Data) -> OwnNames:
+    """With its keys spelt as the study spells them."""
+    if path is None:
+        return OwnNames()
+    own = read_settings(path, OwnNames)
+    known = (*(condition.column for condition in data.keep), *data.used, EVERY_COLUMN)
+    spelling = {folded(column): column for column in known}
+    for column in (*own.names, *own.levels, *own.missing_codes):
+        if folded(column) not in spelling:
+            raise WardfedError(
+                f"{path}: the study has no column {column!r}. The study's name goes on the left "
+                "of '=', and this hospital's on the right"
+            )
+    return own.model_copy(
+        update={
+            part: {spelling[folded(column)]: value for column, value in getattr(own, part).items()}
+            for part in ("names", "levels", "missing_codes")
+        }
+    )

@@ -1,0 +1,92 @@
+"""What every hospital knows once the set-up sum is open, and how its rows become a sample."""
+
+from dataclasses import dataclass
+from math import inf, log
+
+import numpy as np
+
+from wardfed_client.tables.blocks import Blocks
+from wardfed_client.tables.glm import Family, Sample
+from wardfed_client.tables.rows import Rows
+from wardfed_client.tables.summary import Scaling, level_counts
+from wardfed_client.tables.terms import Term, outputs_of
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study import Study
+from wardfed_common.study_model import Data, Model
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    data: Data
+    terms: tuple[Term, ...]
+    scaling: Scaling
+    first: Blocks
+    latest: Blocks
+    hospitals: tuple[str, ...]
+
+    @property
+    def model(self) -> Model:
+        return self.study.model
+
+    @property
+    def rows(self) -> int:
+        return round(self.latest["rows"][0])
+
+    @property
+    def has_intercept(self) -> bool:
+        """One that all hospitals share."""
+        return self.model.kind != "cox" and not self.model.hospital_intercepts
+
+    @property
+    def is_clustered(self) -> bool:
+        return self.model.standard_errors == "clustered"
+
+    @property
+    def family(self) -> Family:
+        kind, ceiling = self.model.kind, inf
+        if kind == "poisson":  # at the optimum, expected counts add up to the observed ones
+            ceiling = 1 + log(self.latest[f"moments {self.data.label}"][0] * self.rows)
+        return Family(kind, outputs_of(self.data, self.model), ceiling)
+
+    @property
+    def shared_terms(self) -> list[str | None]:
+        """The term of each shared coefficient; None for an intercept."""
+        names = [None] * self.has_intercept + [term.name for term in self.terms]
+        return names * self.family.outputs
+
+    def weight(self, own_rows: int) -> float:
+        """Of each of a hospital's rows."""
+        if self.study.training.weighting == "uniform" and own_rows:
+            return self.rows / len(self.hospitals) / own_rows
+        return 1.0
+
+    def null_intercepts(self) -> Vector:
+        """Of the model with no terms; rounded, as a logarithm's last bit varies by machine."""
+        data, total = self.data, self.first
+        if self.model.kind == "logistic":
+            counts = level_counts(total, data.label)
+            return np.round(np.log(counts[1:] / counts[0]), 6)
+        if self.model.kind == "poisson":
+            exposure = total[f"moments {data.exposure}" if data.exposure else "rows"][0]
+            return np.round(np.log([total[f"moments {data.label}"][0] / exposure]), 6)
+        return np.zeros(1)
+
+    def initial(self) -> Vector:
+        """Of every fit, side by side."""
+        start = np.zeros((self.family.outputs, self.has_intercept + len(self.terms)))
+        if self.has_intercept:
+            start[:, 0] = self.null_intercepts()
+        return np.tile(start.ravel(), 2 if self.data.holdout else 1)
+
+    def sample(self, rows: Rows) -> Sample:
+        ones, scaling = int(self.model.kind != "cox"), self.scaling
+        x = np.empty((len(rows), ones + len(self.terms)), order="F")
+        x[:, :ones] = 1.0
+        for place, term in enumerate(self.terms):
+            column = x[:, ones + place]
+            np.subtract(term.values(rows.columns), scaling.mean[place], out=column)
+            column /= scaling.deviation[place]
+        y = (rows.columns[self.data.label] - scaling.label_mean) / scaling.label_deviation
+        time = self.data.time or self.data.exposure
+        return Sample(x, y, rows.columns[time] if time else np.ones(len(rows)))

@@ -1,0 +1,193 @@
+"""A hospital's eligible rows: read, kept by the study's conditions, and complete."""
+
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import nan
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.tables.cells import ALWAYS_MISSING, read_codes, read_levels, read_numbers
+from wardfed_client.tables.files import Table, read_table
+from wardfed_client.tables.own_names import OwnNames, read_own_names
+from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study_model import EVERY_COLUMN, Data, codes_of, folded, folded_code
+
+log = logging.getLogger("wardfed")
+
+Mask = NDArray[np.bool_]
+Columns = Mapping[str, Vector]
+"""Numbers, or for a column with levels the place of each row's level in the study's list."""
+
+_COMPARISONS = {
+    "above": operator.gt,
+    "at_least": operator.ge,
+    "below": operator.lt,
+    "at_most": operator.le,
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: Columns
+    missing: Vector
+    """How many rows lacked each of `Data.used`."""
+    excluded: int = 0
+    """By the study's conditions."""
+    dropped: int = 0
+    """For a missing value."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def only(self, keep: Mask) -> "Rows":
+        if keep.all():
+            return self
+        return replace(self, columns={name: v[keep] for name, v in self.columns.items()})
+
+
+def no_rows(data: Data) -> Rows:
+    return Rows(dict.fromkeys(data.used, np.zeros(0)), np.zeros(len(data.used)))
+
+
+def read_rows(path: Path, data: Data, kind: str, columns_file: Path | None) -> Rows:
+    own = read_own_names(columns_file, data)
+    table = _open(path, (*data.used, *(condition.column for condition in data.keep)), data, own)
+    failed, undecided = _conditions(table, data, own)
+    table = table.only(~failed)
+    columns = _values(table, data.used, data, own)
+    _check_outcome(table, columns, data, kind)
+    gaps = {column: np.isnan(values) for column, values in columns.items()}
+    missing = np.array([np.count_nonzero(gap) for gap in gaps.values()], dtype=float)
+    for column, gap in undecided.items():
+        gaps[column] = gaps.get(column, False) | gap[~failed]
+    incomplete = np.logical_or.reduce([*gaps.values()])
+    rows = Rows(columns, missing, int(failed.sum()), int(incomplete.sum())).only(~incomplete)
+    if rows.dropped and data.missing == "refuse":
+        index = int(incomplete.argmax())
+        raise table.fault(
+            next(column for column, gap in gaps.items() if gap[index]),
+            index,
+            f"the value is missing, and {rows.dropped:,} of {len(incomplete):,} rows lack one. "
+            'Complete them, or agree on missing = "drop" under [data] in the study',
+        )
+    left_out = f"{rows.excluded:,} fail data.keep and {rows.dropped:,} lack a value"
+    if not len(rows):
+        empty = [repr(column) for column, gap in gaps.items() if len(gap) and gap.all()]
+        cause = f"; {', '.join(empty)} is missing in every row" if empty else ""
+        raise WardfedError(f"{table.path} has no row that the study can use: {left_out}{cause}")
+    if rows.excluded or rows.dropped:
+        log.info("using %s rows; of the others, %s", f"{len(rows):,}", left_out)
+    return rows
+
+
+def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
+    """What a prediction needs, for every row of the file, with NaN where it is missing."""
+    own = read_own_names(columns_file, data)
+    names = (*data.features, *filter(None, [data.exposure]))
+    table = _open(path, names, data, own)
+    columns = _values(table, names, data, own)
+    if data.exposure and (negative := columns[data.exposure] < 0).any():
+        raise table.fault(data.exposure, int(negative.argmax()), "an exposure cannot be negative")
+    return columns
+
+
+def _open(path: Path, names: Sequence[str], data: Data, own: OwnNames) -> Table:
+    # The study's list of columns is in the study's words; a hospital's list may be in its own.
+    listed = own.columns or (data.columns and [own.names.get(name, name) for name in data.columns])
+    wanted = {name: own.names.get(name, name) for name in names}
+    return read_table(path, wanted, listed, own.sheet)
+
+
+def _values(table: Table, names: Sequence[str], data: Data, own: OwnNames) -> dict[str, Vector]:
+    missing = {name: _missing_codes(name, data, own) for name in names}
+    numeric = {name: codes for name, codes in missing.items() if name not in data.levels}
+    numbers = read_numbers(table, numeric, own.decimal)
+    return {
+        name: numbers[name]
+        if name in numbers
+        else read_levels(table, name, _level_codes(name, data, own), missing[name])
+        for name in names
+    }
+
+
+def _missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:
+    listed = (
+        code
+        for source in (data.missing_codes, own.missing_codes)
+        for key in (column, EVERY_COLUMN)
+        for code in source.get(key, ())
+    )
+    return {folded_code(code) for code in (*ALWAYS_MISSING, *listed)}
+
+
+def _level_codes(column: str, data: Data, own: OwnNames) -> dict[str, int]:
+    levels = data.levels[column]
+    study = {folded_code(c): place for place, group in enumerate(codes_of(levels)) for c in group}
+    named = {folded_code(name): place for place, name in enumerate(levels)} | study
+    mine: dict[str, int] = {}
+    for level, codes in own.levels.get(column, {}).items():
+        if (place := named.get(folded_code(level))) is None:
+            raise WardfedError(
+                f"the columns file maps {level!r}, which the study does not list for {column!r}. "
+                "The study's level goes on the left of '=', and this hospital's codes on the right"
+            )
+        for code in codes:
+            if mine.setdefault(folded_code(code), place) != place:
+                raise WardfedError(f"the columns file gives {code!r} to two levels of {column!r}")
+    missing_here = {folded_code(code) for code in own.missing_codes.get(column, ())}
+    return {code: place for code, place in named.items() if code not in missing_here} | mine
+
+
+def _conditions(table: Table, data: Data, own: OwnNames) -> tuple[Mask, dict[str, Mask]]:
+    """The rows that fail a condition, and for each column those that have no value to test."""
+    failed = np.zeros(len(table.rows), dtype=bool)
+    undecided: dict[str, Mask] = {}
+    for condition in data.keep:
+        column = next((c for c in data.used if folded(c) == folded(condition.column)), None)
+        column = column or condition.column
+        missing = _missing_codes(column, data, own)
+        for test, bound in condition.tests.items():
+            if isinstance(bound, tuple):
+                values = _is_among(table, column, bound, missing, own)
+                passes = values == (test == "one_of")
+            else:
+                values = read_numbers(table, {column: missing}, own.decimal)[column]
+                passes = _COMPARISONS[test](values, bound)
+            failed |= ~passes & ~np.isnan(values)
+            undecided[column] = undecided.get(column, False) | np.isnan(values)
+    return failed, undecided
+
+
+def _is_among(
+    table: Table, column: str, codes: Sequence[str], missing: set[str], own: OwnNames
+) -> Vector:
+    listed = set(map(folded_code, codes))
+    meanings = dict.fromkeys(missing, nan) | dict.fromkeys(listed, 1.0)
+    for level, own_codes in own.levels.get(column, {}).items():
+        meanings |= dict.fromkeys(map(folded_code, own_codes), float(folded_code(level) in listed))
+    return read_codes(table, column, lambda code: meanings.get(code, 0.0))
+
+
+def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> None:
+    faults: list[tuple[str, Mask, str]] = []
+    if kind == "poisson":
+        counts = columns[data.label]
+        faults.append((data.label, (counts < 0) | (counts % 1 > 0), "a whole number, 0 or more"))
+    if data.exposure:
+        faults.append((data.exposure, columns[data.exposure] <= 0, "above 0"))
+    if data.time:
+        faults.append((data.time, columns[data.time] < 0, "0 or more"))
+    for column, wrong, rule in faults:
+        if wrong.any():
+            index = int(wrong.argmax())
+            raise table.fault(
+                column,
+                index,
+                f"{columns[column][index]:g} must be {rule} for a {kind} model. Correct it, or "
+                "leave such rows out with data.keep in the study",
+            )

@@ -47,6 +47,7 @@ def _describe(problem: ErrorDetails) -> str:
     # Parts in angle brackets are the tags of a union's branches, which users never write.
     where = ".".join(str(part) for part in problem["loc"] if not str(part).startswith("<"))
     what = {"extra_forbidden": "there is no such setting", "missing": "it is required"}.get(
-        problem["type"], problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        problem["type"],
+        problem["msg"].removeprefix("Value error, ").replace("Input should", "must"),
     )
     return f"{where}: {what}" if where else what

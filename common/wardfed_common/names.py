@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 SERVER = "server"
+DEEPEST_TREE = 32  # local servers above one hospital
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 

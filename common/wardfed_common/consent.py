@@ -1,0 +1,118 @@
+"""Fingerprints of a study, and how a server receives a child by them."""
+
+import hashlib
+import json
+import tokenize
+from collections.abc import Mapping
+from pathlib import Path
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.identity import Identity, Role
+from wardfed_common.names import listed
+from wardfed_common.study import Study, factory_of
+from wardfed_common.wire_pb2 import Hello, Notice, Terms
+
+PROTOCOL = 1
+
+# Only the central server's copy of these has any effect, and it may change during a study.
+_OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
+
+
+def fingerprints(study: Study, study_file: Path) -> dict[str, bytes]:
+    """A digest of each setting that is not at its default, and of the factory's code."""
+    table = study.model_dump(mode="json", exclude_defaults=True, exclude={"edition"})
+    settings: dict[str, object] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            settings |= {f"{key}.{inner}": each for inner, each in value.items()}
+        else:
+            settings[key] = value
+    if study.model.factory:
+        settings["the code of model.factory"] = _code(factory_of(study.model, study_file)[0])
+    return {
+        key: hashlib.sha256(json.dumps(value).encode()).digest()[:16]
+        for key, value in settings.items()
+        if key not in _OPERATORS
+    }
+
+
+def differing(ours: Mapping[str, bytes], theirs: Mapping[str, bytes]) -> str:
+    return listed(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key))
+
+
+def check_unchanged(study: str, saved: Mapping[str, bytes], now: Mapping[str, bytes]) -> None:
+    if changed := differing(saved, now):
+        raise WardfedError(
+            f"the study {study} has already run with this state folder, and has changed since in "
+            f"{changed}. Give the changed study a new name, or put the old file back"
+        )
+
+
+def admit(server: str, peer: Identity, hello: Hello, terms: Terms | None) -> Notice:
+    """The texts read after the child's name, at both ends of the link."""
+    if peer.parent != server or peer.role == Role.SERVER:
+        return _refuse(f"its kit belongs under {peer.parent}, not under {server}")
+    if hello.protocol != PROTOCOL:
+        return _refuse(
+            f"it speaks protocol {hello.protocol} and {server} speaks {PROTOCOL}: "
+            "install the same version of wardfed on both"
+        )
+    if terms and peer.name in terms.revoked:
+        return _refuse("its kit has been revoked")
+    if peer.role == Role.LOCAL_SERVER:
+        return Notice()
+    if not hello.study:
+        return Notice(kind=Notice.WAIT, text="it has named no study")
+    if terms is None:
+        return Notice(kind=Notice.WAIT, text=f"{server} has not reached the central server yet")
+    return _admit_to_study(peer.name, hello, terms)
+
+
+def _admit_to_study(name: str, hello: Hello, terms: Terms) -> Notice:
+    if (hello.study, hello.edition) != (terms.study, terms.edition):
+        setting = "name" if hello.study != terms.study else "edition"
+        text = (
+            f"its study differs in {setting}: it holds {_title(hello.study, hello.edition)}, "
+            f"and the central server has {_title(terms.study, terms.edition)}"
+        )
+        return Notice(kind=Notice.WAIT, text=text) if terms.provisional else _refuse(text)
+    if hello.session in terms.notices:
+        return terms.notices[hello.session]
+    if hello.HasField("leaving"):
+        return Notice(kind=Notice.RELEASE if terms.ended else Notice.WELCOME)
+    if changed := differing(terms.settings, hello.settings):
+        return _refuse(f"its study file differs from the central server's in {changed}")
+    if terms.key_id not in hello.key_ids:
+        return _refuse(
+            f"its kit lacks this study's decryption key {terms.key_id}: "
+            "get the updated kit from the key authority"
+        )
+    if terms.ended and name not in terms.ended_with:
+        return _refuse("the study has ended without it")
+    return Notice()
+
+
+def _refuse(text: str) -> Notice:
+    return Notice(kind=Notice.REFUSE, text=text)
+
+
+def _title(study: str, edition: int) -> str:
+    return study[:63] if edition == 1 else f"{study[:63]}, edition {edition}"
+
+
+def _code(path: Path) -> list[str]:
+    """The lines of a Python file without comments, blank lines and trailing space."""
+    try:
+        with tokenize.open(path) as file:
+            lines = file.readlines()
+        for token in tokenize.generate_tokens(iter(list(lines)).__next__):
+            row, column = token.start
+            if token.type in (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE) and row <= len(
+                lines
+            ):
+                lines[row - 1] = lines[row - 1][:column].rstrip()
+    except OSError as error:
+        raise WardfedError(f"model.factory: cannot read {path}: {error.strerror}") from None
+    except (SyntaxError, UnicodeDecodeError, tokenize.TokenError) as error:
+        raise WardfedError(f"model.factory: {path} is not valid Python: {error}") from None
+    return [line for line in lines if line]

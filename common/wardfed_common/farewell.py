@@ -1,0 +1,86 @@
+"""The end of a study: a server serves the result until every hospital has saved it."""
+
+from pathlib import Path
+from time import monotonic
+
+from google.protobuf.message import DecodeError
+
+from wardfed_common import flower, store
+from wardfed_common.fanout import Fanout, by_child
+from wardfed_common.logs import log
+from wardfed_common.names import listed
+from wardfed_common.parcel import Parcel
+from wardfed_common.tree import Tree, child_towards
+from wardfed_common.wire_pb2 import Answer, Ask, Member, Notice, Standing, View
+
+LINGER = 10.0
+"""Seconds for which a server that has nothing left to do waits for a child to come back."""
+PARTING = 60.0
+"""Seconds for which a node that has saved its result tries to tell its parent so."""
+REMINDER = 30.0
+
+
+class Farewell:
+    def __init__(self, tree: Tree, folder: Path, parcel: Parcel, drop_after: float) -> None:
+        self.ask = Ask.FromString(parcel.body)
+        self._tree, self.totals, self._drop_after = tree, parcel.blobs, drop_after
+        self._path = folder / f"confirmed-{self.ask.run.hex()[:8]}-{self.ask.edition}"
+        saved = store.load(self._path)
+        self.answer = Answer.FromString(saved.body) if saved else Answer(exchange=self.ask.exchange)
+        """Who has confirmed, and what they reported."""
+        self._fanout = Fanout(tree)
+        self._released: set[str] = set()
+        self._started = self._reminded = self.last_news = monotonic()
+
+    def missing(self) -> set[str]:
+        return {member.name for member in self.ask.members} - set(self.answer.confirmed)
+
+    def poll(self) -> None:
+        missing = self.missing()
+        for member in self.ask.members:
+            member.awaited = member.name in missing
+        below: dict[str, list[Member]] = {child: [] for child in self._local_servers()}
+        below |= by_child(self.ask.members, self._tree.server)
+        self._fanout.push(self._fanout.messages(self.ask, self.totals, below))
+        for reply in self._fanout.pull():
+            child = self._fanout.sender(reply)
+            expected = {member.name for member in below.get(child, [])}
+            self._confirm(flower.parcel_of(reply), expected)
+            if not expected & self.missing():
+                self._released.add(child)
+                self._tree.dismiss(child, Notice(kind=Notice.RELEASE))
+        missing = self.missing()
+        self._tree.view = View(server=self._tree.server, doing="finished", waiting_for=missing)
+        if missing and monotonic() - self._reminded > REMINDER:
+            self._reminded = monotonic()
+            log.info(f"waiting for {listed(missing)} to save the result")
+
+    def over(self) -> bool:
+        waited = monotonic() - self._started
+        if self.missing():
+            return waited > self._drop_after
+        children = {*by_child(self.ask.members, self._tree.server), *self._local_servers()}
+        return children <= self._released or monotonic() - self.last_news > LINGER
+
+    def _local_servers(self) -> list[str]:
+        """Those with no members must hear of the end too."""
+        return [
+            name
+            for name, each in self._tree.standings().items()
+            if each.is_server
+            and each.state == Standing.PRESENT
+            and child_towards(name, each.route, self._tree.server) == name
+        ]
+
+    def _confirm(self, parcel: Parcel, expected: set[str]) -> None:
+        try:
+            answer = Answer.FromString(parcel.body)
+        except DecodeError:
+            return
+        if news := set(answer.confirmed) & expected & self.missing():
+            if not self.answer.confirmed:
+                self.answer.report.CopyFrom(answer.report)
+            self.answer.failure = self.answer.failure or answer.failure
+            self.answer.confirmed.extend(sorted(news))
+            store.save(self._path, Parcel(self.answer.SerializeToString()))
+            self.last_news = monotonic()

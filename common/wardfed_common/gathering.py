@@ -1,0 +1,231 @@
+"""The Flower strategy that every server shares: pass an ask down, and gather a sealed sum.
+
+A server keeps no clock here. The ask says which hospitals are awaited, and the central server
+sends it again, with fewer, when a deadline passes. Anyone else who has not answered by then is
+added from the last candidate that the server holds; where it holds none, it goes on waiting.
+"""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from google.protobuf.message import DecodeError
+
+from wardfed_common import flower, sealed_sum, store
+from wardfed_common.fanout import Fanout, by_child
+from wardfed_common.keys import is_mask_key
+from wardfed_common.logs import log
+from wardfed_common.names import listed
+from wardfed_common.parcel import Blob, Parcel, spool
+from wardfed_common.round_log import RoundLog, describe
+from wardfed_common.tree import Tree
+from wardfed_common.wire_pb2 import TRAIN, Answer, Ask, Layout, Member, Notice, Sum, View
+
+
+@dataclass(frozen=True)
+class Part:
+    """A child's answer, with its ciphertexts."""
+
+    answer: Answer
+    blob: Blob
+
+    @property
+    def parcel(self) -> Parcel:
+        return Parcel(self.answer.SerializeToString(), (self.blob,))
+
+    @property
+    def hospitals(self) -> set[str]:
+        return {each.hospital for each in self.answer.sum.contributions}
+
+
+def fresh(total: Sum) -> set[str]:
+    """The hospitals whose contribution was made for this very sum."""
+    return {each.hospital for each in total.contributions if each.exchange == total.exchange}
+
+
+class Gathering(Strategy):
+    def __init__(self, tree: Tree, folder: Path) -> None:
+        self.tree, self.folder = tree, folder
+        self.rounds = RoundLog()
+        self._fanout = Fanout(tree)
+        self._ask = Ask()
+        self._below: dict[str, list[Member]] = {}
+        self._parts: dict[str, Part] = {}
+        self._held: dict[str, Part | None] = {}
+        self._failure = ""
+
+    @abstractmethod
+    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
+        """Adds the children's ciphertexts."""
+
+    def poll(self, parcel: Parcel) -> Parcel | None:
+        """Sends what is still to be sent of this ask, and gives the answer once there is one."""
+        arrays = flower.to_arrays(parcel)
+        self._fanout.push(self.configure_train(0, arrays, ConfigRecord(), self.tree))
+        total, _ = self.aggregate_train(self._ask.round, self._fanout.pull())
+        return None if total is None else flower.from_arrays(total)
+
+    def answered(self, ask: Ask) -> set[str]:
+        if ask.exchange != self._ask.exchange:
+            return set()
+        return {name for part in self._parts.values() for name in fresh(part.answer.sum)}
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        parcel = flower.from_arrays(arrays)
+        ask = Ask.FromString(parcel.body)
+        if (ask.run, ask.exchange) != (self._ask.run, self._ask.exchange):
+            self._parts, self._held, self._failure = {}, {}, ""
+            self.rounds.begin(ask)
+        self._ask, self._below = ask, by_child(ask.members, self.tree.server)
+        messages = self._fanout.messages(ask, parcel.blobs, self._below)
+        self.rounds.count(len(messages) * sum(blob.size for blob in parcel.blobs))
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Gives nothing until the replies so far are enough."""
+        for reply in replies:
+            self._accept(self._fanout.sender(reply), flower.parcel_of(reply))
+        if self._failure:
+            failed = Answer(exchange=self._ask.exchange, failure=self._failure)
+            return flower.to_arrays(Parcel(failed.SerializeToString())), None
+        parts = self._enough()
+        total = self._add(parts) if parts else None
+        if total is None:
+            self.tree.view = View(
+                server=self.tree.server, doing=describe(self._ask), waiting_for=self._missing()
+            )
+            return None, None
+        self.rounds.end(total.answer, len(self._ask.members))
+        report = total.answer.report
+        metrics = MetricRecord({"loss": report.loss, "distance": report.distance})
+        return flower.to_arrays(total.parcel), metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Servers cannot read an evaluation: it is one more sealed sum, gathered like the rest."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def summary(self) -> None:
+        log.info(f"{describe(self._ask)}: waiting for {listed(self._missing())}")
+
+    def _missing(self) -> list[str]:
+        standings, answered = self.tree.standings(), self.answered(self._ask)
+        return [
+            name
+            for name in (member.name for member in self._ask.members)
+            if name not in answered
+            and not (name in standings and standings[name].answered == self._ask.exchange)
+        ]
+
+    def _accept(self, child: str, parcel: Parcel) -> None:
+        try:
+            answer = Answer.FromString(parcel.body)
+        except DecodeError:
+            self._refuse(child, "its answer cannot be parsed")
+            return
+        if answer.exchange != self._ask.exchange or child not in self._below:
+            return
+        if answer.failure:
+            self._failure = answer.failure
+        elif fault := _fault(answer, parcel.blobs, self._below[child]):
+            self._refuse(child, fault)
+        else:
+            self._parts[child] = Part(answer, parcel.blobs[0])
+            self.rounds.count(parcel.blobs[0].size)
+
+    def _refuse(self, child: str, fault: str) -> None:
+        self._parts.pop(child, None)
+        self._held[child] = None
+        self.tree.dismiss(child, Notice(kind=Notice.REFUSE, text=fault))
+
+    def _enough(self) -> dict[str, Part] | None:
+        """A part for each child, or None while one is still needed."""
+        answered = self.answered(self._ask)
+        if not answered or any(m.awaited and m.name not in answered for m in self._ask.members):
+            return None
+        layout = self._layout()
+        parts: dict[str, Part] = {}
+        for child, members in self._below.items():
+            part = self._parts.get(child)
+            if layout.step == TRAIN and self._ask.omit_absent:
+                parts |= {child: part} if part else {}
+                continue
+            part = part or self._held_part(child)
+            if not part or part.answer.sum.layout != layout:
+                return None
+            if part.hospitals != {member.name for member in members}:
+                return None
+            parts[child] = part
+        return parts if self.answered(self._ask) == answered else None
+
+    def _layout(self) -> Layout:
+        """The layout of most answers. A child with another one is refused."""
+        layouts = {c: part.answer.sum.layout.SerializeToString() for c, part in self._parts.items()}
+        usual = Counter(layouts.values()).most_common(1)[0][0]
+        for child, layout in layouts.items():
+            if layout != usual:
+                self._refuse(child, "its sealed vector has another shape than the others'")
+        return Layout.FromString(usual)
+
+    def _held_part(self, child: str) -> Part | None:
+        if child not in self._held:
+            try:
+                saved = store.load(self._held_path(child))
+            except store.Damaged:
+                log.warning(f"the held candidate of {child} is damaged: waiting for a new one")
+                saved = None
+            self._held[child] = Part(Answer.FromString(saved.body), *saved.blobs) if saved else None
+        return self._held[child]
+
+    def _held_path(self, child: str) -> Path:
+        return self.folder / "held" / f"{child}-{self._ask.run.hex()[:8]}"
+
+    def _add(self, parts: dict[str, Part]) -> Part | None:
+        children = sorted(parts)
+        sums = [parts[child].answer.sum for child in children]
+        answer = Answer()
+        answer.CopyFrom(self._parts[min(self._parts)].answer)  # all say the same of the totals
+        answer.sum.seeded = False
+        del answer.sum.contributions[:]
+        answer.sum.contributions.extend(each for one in sums for each in one.contributions)
+        chunks = [
+            parts[child].blob.pieces(sealed_sum.chunk_size(one))
+            for child, one in zip(children, sums, strict=True)
+        ]
+        try:
+            blob = spool(self.combine(chunks, answer.sum), self.folder)
+        except sealed_sum.BadPart as error:
+            self._refuse(children[error.index], str(error))
+            return None
+        if answer.sum.layout.step == TRAIN and not self._ask.omit_absent:
+            for child, part in self._parts.items():
+                store.save(self._held_path(child), part.parcel)
+        return Part(answer, blob)
+
+
+def _fault(answer: Answer, blobs: Sequence[Blob], members: Sequence[Member]) -> str | None:
+    described = answer.sum
+    names = [each.hospital for each in described.contributions]
+    if len(set(names)) < len(names) or not set(names) <= {member.name for member in members}:
+        return "it answered in the name of another hospital"
+    size = sealed_sum.chunk_count(described.layout) * sealed_sum.chunk_size(described)
+    if not size or [blob.size for blob in blobs] != [size]:
+        return "its ciphertexts do not have the size that it declared"
+    if described.exchange != answer.exchange or not fresh(described):
+        return "its answer has nothing for this exchange"
+    if not all(is_mask_key(each.mask_key) for each in described.contributions):
+        return "its second lock has no valid key"
+    return None

@@ -1,0 +1,63 @@
+"""Who a certificate says that a node is: its name, its role and its parent."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.x509 import verification
+from cryptography.x509.oid import NameOID
+
+
+class Role(StrEnum):
+    SERVER = "central server"
+    LOCAL_SERVER = "local server"
+    HOSPITAL = "hospital"
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    role: Role
+    parent: str
+    """The central server is its own."""
+
+
+_FIELDS = (NameOID.COMMON_NAME, NameOID.TITLE, NameOID.ORGANIZATIONAL_UNIT_NAME)
+
+
+def subject(identity: Identity) -> x509.Name:
+    values = (identity.name, identity.role.value, identity.parent)
+    return x509.Name([x509.NameAttribute(*pair) for pair in zip(_FIELDS, values, strict=True)])
+
+
+def identity_of(certificate: x509.Certificate) -> Identity:
+    found = (certificate.subject.get_attributes_for_oid(field) for field in _FIELDS)
+    name, role, parent = (str(attribute.value) for (attribute,) in found)
+    return Identity(name, Role(role), parent)
+
+
+def tls_name(node: str) -> str:
+    """The name that TLS checks. It is the node's, so any address that reaches the node works."""
+    return f"{hashlib.sha256(node.encode()).hexdigest()[:32]}.wardfed.internal"
+
+
+def sign(key: ec.EllipticCurvePrivateKey, data: bytes) -> bytes:
+    return key.sign(data, ec.ECDSA(SHA256()))
+
+
+def signer(authority: x509.Certificate, pem: bytes, data: bytes, signature: bytes) -> Identity:
+    """Raises ValueError unless a node with a valid certificate from `authority` signed `data`."""
+    certificate = x509.load_pem_x509_certificate(pem)
+    policy = verification.PolicyBuilder().store(verification.Store([authority]))
+    key = certificate.public_key()
+    try:
+        policy.build_client_verifier().verify(certificate, [])
+        assert isinstance(key, ec.EllipticCurvePublicKey)  # the authority signs no other kind
+        key.verify(signature, data, ec.ECDSA(SHA256()))
+    except (verification.VerificationError, InvalidSignature):
+        raise ValueError("its certificate is expired, or from another provisioning") from None
+    return identity_of(certificate)

@@ -1,0 +1,83 @@
+"""The keys of a sealed sum, and what is derived from them. Every primitive is `cryptography`'s."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from wardfed_common import bfv
+
+Stream = Callable[[int], bfv.Coefficients]
+"""Gives the next so many uniform 64-bit words."""
+
+_SECRET = 32
+_NONCE = 12
+_ANY_LOCK = X25519PrivateKey.generate()
+
+
+@dataclass(frozen=True, repr=False)
+class HospitalKeys:
+    bfv: bfv.SecretKey
+    secret: bytes
+    """Shared by all hospitals, for checksums and the basis."""
+    lock: X25519PublicKey
+    """The central server's: only it can take a mask off."""
+
+
+def new_shared_key() -> bytes:
+    return os.urandom(_SECRET) + bfv.new_key()
+
+
+def key_id(shared_key: bytes) -> str:
+    return hashlib.sha256(b"wardfed key id" + shared_key).hexdigest()[:16]
+
+
+def hospital_keys(shared_key: bytes, lock: bytes) -> HospitalKeys:
+    secret, saved = shared_key[:_SECRET], shared_key[_SECRET:]
+    return HospitalKeys(bfv.SecretKey(saved), secret, X25519PublicKey.from_public_bytes(lock))
+
+
+def derive(secret: bytes, purpose: bytes) -> bytes:
+    return HKDF(SHA256(), length=32, salt=None, info=b"wardfed " + purpose).derive(secret)
+
+
+def stream(secret: bytes, purpose: bytes) -> Stream:
+    cipher = Cipher(algorithms.AES(derive(secret, purpose)), modes.CTR(bytes(16))).encryptor()
+    return lambda count: np.frombuffer(cipher.update(bytes(8 * count)), "<u8")
+
+
+def new_mask(lock: X25519PublicKey) -> tuple[bytes, Stream]:
+    """A one-time mask, and the public key from which the central server can make it again."""
+    once = X25519PrivateKey.generate()
+    public = once.public_key().public_bytes_raw()
+    return public, stream(once.exchange(lock), b"mask" + public)
+
+
+def mask_of(public: bytes, lock: X25519PrivateKey) -> Stream:
+    return stream(lock.exchange(X25519PublicKey.from_public_bytes(public)), b"mask" + public)
+
+
+def is_mask_key(public: bytes) -> bool:
+    try:
+        _ANY_LOCK.exchange(X25519PublicKey.from_public_bytes(public))
+    except ValueError:  # the wrong size, or a point of small order
+        return False
+    return True
+
+
+def for_hospitals(keys: HospitalKeys, run: bytes, plain: bytes) -> bytes:
+    """Encrypts something that servers only carry, and never add."""
+    nonce = os.urandom(_NONCE)
+    return nonce + AESGCM(derive(keys.secret, b"basis" + run)).encrypt(nonce, plain, None)
+
+
+def from_hospitals(keys: HospitalKeys, run: bytes, sealed: bytes) -> bytes:
+    cipher = AESGCM(derive(keys.secret, b"basis" + run))
+    return cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], None)

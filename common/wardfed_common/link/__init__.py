@@ -1,0 +1,1 @@
+"""The default runtime: one gRPC stream, with mutual TLS, from each child to its parent."""

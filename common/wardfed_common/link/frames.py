@@ -1,0 +1,123 @@
+"""Frames on a stream: parcels go in pieces, one frame at a time, within stated limits."""
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.parcel import Parcel, spool
+from wardfed_common.wire_pb2 import Envelope, Frame
+
+SERVICE = "wardfed.Link"
+LARGEST_FRAME = 16 << 20
+LARGEST_BLOB = 8 << 30
+MOST_BLOBS = 3
+
+Options = list[tuple[str, int | str]]
+
+
+class Malformed(Exception):
+    """The other end broke the protocol. The text reads after its name."""
+
+
+@dataclass(frozen=True)
+class Letter:
+    """A parcel with its address."""
+
+    id: str
+    type: str
+    exchange: int
+    parcel: Parcel
+
+
+def channel_options() -> Options:
+    """For both ends. A link is dead when a ping goes unanswered for one keepalive period."""
+    try:
+        period = round(1000 * float(os.environ.get("WARDFED_KEEPALIVE", "20")))
+    except (ValueError, OverflowError):
+        period = 0
+    if not 100 <= period <= 3_600_000:
+        raise WardfedError("WARDFED_KEEPALIVE must be a number of seconds, from 0.1 to 3600")
+    return [
+        ("grpc.max_receive_message_length", LARGEST_FRAME),
+        ("grpc.compression_enabled_algorithms_bitset", 1),  # none: nothing can be inflated
+        ("grpc.keepalive_time_ms", period),
+        ("grpc.keepalive_timeout_ms", period),
+        ("grpc.http2.ping_timeout_ms", period),
+        ("grpc.http2.max_pings_without_data", 0),  # or pings stop during long training
+        ("grpc.http2.max_ping_strikes", 0),  # the two ends may have different periods
+    ]
+
+
+class Outbox:
+    """What is still to be sent. Only the latest of each kind matters, so it cannot grow."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._items: dict[str | None, Frame | Letter] = {}
+        self._closed = False
+
+    def put(self, item: Frame | Letter) -> None:
+        with self._changed:
+            if not self._closed:
+                self._items["letter" if isinstance(item, Letter) else item.WhichOneof("kind")] = (
+                    item
+                )
+                self._changed.notify()
+
+    def close(self) -> None:
+        """Ends the stream once it is empty."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def __iter__(self) -> Iterator[bytes]:
+        # gRPC asks for a frame only when the one before has gone: that is the backpressure.
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._items or self._closed)
+                if not self._items:
+                    return
+                item = self._items.pop(next(iter(self._items)))
+            for frame in _frames(item) if isinstance(item, Letter) else [item]:
+                yield frame.SerializeToString()
+
+
+def _frames(letter: Letter) -> Iterator[Frame]:
+    body, blobs = letter.parcel.body, letter.parcel.blobs
+    envelope = Envelope(id=letter.id, type=letter.type, exchange=letter.exchange, body=body)
+    envelope.sizes.extend(blob.size for blob in blobs)
+    yield Frame(envelope=envelope)
+    for blob in blobs:
+        yield from (Frame(piece=piece) for piece in blob.pieces())
+
+
+def parse(stream: Iterator[bytes]) -> Iterator[Frame]:
+    try:
+        yield from map(Frame.FromString, stream)
+    except DecodeError:
+        raise Malformed("it sent a frame that cannot be parsed") from None
+
+
+def receive(envelope: Envelope, frames: Iterator[Frame], folder: Path) -> Letter:
+    """Reads the pieces that follow `envelope`. Half a letter is never seen by anyone."""
+    if len(envelope.sizes) > MOST_BLOBS or any(size > LARGEST_BLOB for size in envelope.sizes):
+        raise Malformed(f"it announced a sealed sum over the limit of {LARGEST_BLOB >> 30} GiB")
+
+    def pieces(left: int) -> Iterator[bytes]:
+        while left:
+            frame = next(frames, None)
+            if frame is None:
+                raise EOFError
+            piece = frame.piece
+            if not 0 < len(piece) <= left:
+                raise Malformed("it sent pieces that do not add up to the size it announced")
+            left -= len(piece)
+            yield piece
+
+    blobs = tuple([spool(pieces(size), folder) for size in envelope.sizes])
+    return Letter(envelope.id, envelope.type, envelope.exchange, Parcel(envelope.body, blobs))

@@ -1,0 +1,244 @@
+"""A parent's end of the links: Flower's Grid over one stream for each child."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+
+from wardfed_common import flower
+from wardfed_common.bfv import HOSPITAL_LIMIT
+from wardfed_common.consent import admit
+from wardfed_common.identity import Identity, Role
+from wardfed_common.link.frames import Letter, Malformed, Outbox
+from wardfed_common.names import DEEPEST_TREE, SERVER, is_name
+from wardfed_common.tree import LONGEST_REASON, STATE_AFTER, Bell, Tree, node_id
+from wardfed_common.wire_pb2 import Frame, Hello, Notice, Roll, Standing, Terms
+
+
+@dataclass(eq=False)
+class Connection:
+    peer: Identity
+    hello: Hello
+    outbox: Outbox = field(default_factory=Outbox)
+    verdict: Notice | None = None
+    unanswered: int = 0
+
+
+class LinkGrid(Tree):
+    def __init__(self, server: str, bell: Bell) -> None:
+        super().__init__(server, bell)
+        self.terms: Terms | None = None
+        self._connections: dict[str, Connection] = {}
+        self._letters: dict[int, Letter] = {}
+        self._replies: dict[int, Message] = {}
+
+    # Called by the server's main thread.
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        ids = []
+        with self._lock:
+            by_id = {node_id(name): each for name, each in self._connections.items()}
+            for message in messages:
+                to, about = message.metadata.dst_node_id, message.metadata
+                ids.append(uuid.uuid4().hex)
+                parcel = flower.parcel_of(message)
+                self._letters[to] = Letter(ids[-1], about.message_type, int(about.group_id), parcel)
+                self._replies.pop(to, None)
+                if to in by_id:
+                    self._send(by_id[to])
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        wanted = set(message_ids)
+        with self._lock:
+            ready = [
+                n for n, m in self._replies.items() if m.metadata.reply_to_message_id in wanted
+            ]
+            return [self._replies.pop(source) for source in ready]
+
+    def announce(self, terms: Terms) -> None:
+        with self._lock:
+            if terms == self.terms:
+                return
+            if self.terms and (self.terms.run, self.terms.edition) != (terms.run, terms.edition):
+                self._forget_study()
+            self.terms = Terms()
+            self.terms.CopyFrom(terms)
+            for connection in list(self._connections.values()):
+                self._judge(connection)
+
+    def dismiss(self, child: str, notice: Notice) -> None:
+        with self._lock:
+            if child in self._connections:
+                self.rule(self._connections[child], notice)
+
+    def roll(self) -> Roll:
+        with self._lock:
+            terms = self.terms or Terms()
+            return Roll(standings=self._standings.values(), run=terms.run, edition=terms.edition)
+
+    def close(self) -> None:
+        with self._lock:
+            for connection in self._connections.values():
+                connection.outbox.close()
+            self._connections.clear()
+
+    # Called by each connection's thread.
+
+    def verdict(self, peer: Identity, hello: Hello) -> Notice:
+        return admit(self.server, peer, hello, self.terms)
+
+    def arrive(self, peer: Identity, hello: Hello) -> Connection:
+        connection = Connection(peer, hello)
+        with self._lock:
+            verdict, older = self.verdict(peer, hello), self._connections.get(peer.name)
+            if verdict.kind == Notice.REFUSE and (older or peer.parent != self.server):
+                # A second process that is turned away does not disturb the first.
+                self._log(Standing(name=peer.name, state=Standing.REFUSED, reason=verdict.text))
+                connection.outbox.put(Frame(notice=verdict))
+                connection.outbox.close()
+                return connection
+            if older:
+                self._replace(older, hello)
+            self._connections[peer.name] = connection
+            self._judge(connection)
+        return connection
+
+    def depart(self, connection: Connection) -> None:
+        connection.outbox.close()
+        with self._lock:
+            name = connection.peer.name
+            if self._is_current(connection):
+                del self._connections[name]
+                if self._standings[name].state in (Standing.PRESENT, Standing.WAITING):
+                    self._amend(name, state=Standing.GONE)
+                self._lose_branch(name)
+
+    def rule(self, connection: Connection, notice: Notice) -> None:
+        """Tells a child where it stands, and ends the connection if that is final."""
+        with self._lock:
+            if not self._is_current(connection):
+                return
+            name, hello = connection.peer.name, connection.hello
+            before = self._standings.get(name, Standing())
+            standing = Standing(
+                name=name,
+                route=[] if self.server == SERVER else [self.server],
+                is_server=connection.peer.role == Role.LOCAL_SERVER,
+                session=hello.session,
+                state=STATE_AFTER[notice.kind],
+                reason=notice.text,
+                answered=before.answered,
+                activity=before.activity + 1,
+                rows=hello.rows,
+            )
+            if hello.HasField("leaving") and notice.kind in (Notice.WELCOME, Notice.RELEASE):
+                standing.state, standing.reason = Standing.LEFT, hello.leaving[:LONGEST_REASON]
+            self._note(standing)
+            connection.verdict = notice
+            connection.outbox.put(Frame(notice=notice))
+            # A released local server may stay up for the next study.
+            if notice.kind == Notice.REFUSE or (
+                notice.kind == Notice.RELEASE and not standing.is_server
+            ):
+                self.depart(connection)
+
+    def expect_answer(self, connection: Connection) -> None:
+        with self._lock:
+            if not connection.unanswered:
+                raise Malformed("it sent an answer that nobody asked for")
+            connection.unanswered -= 1
+
+    def take_answer(self, connection: Connection, letter: Letter) -> None:
+        with self._lock:
+            if not self._is_current(connection):
+                return
+            name, source = connection.peer.name, node_id(connection.peer.name)
+            asked = self._letters.get(source)
+            if asked and asked.id == letter.id:
+                self._replies[source] = flower.arrived(
+                    letter.parcel, asked.type, asked.exchange, source, reply_to=asked.id
+                )
+            self._amend(name, answered=letter.exchange, activity=self._standings[name].activity + 1)
+
+    def take_failure(self, connection: Connection, reason: str) -> None:
+        with self._lock:
+            if self._is_current(connection):
+                name = connection.peer.name
+                self._amend(name, state=Standing.FAILED, reason=reason[:LONGEST_REASON])
+                self.depart(connection)
+
+    def take_roll(self, connection: Connection, roll: Roll) -> None:
+        name = connection.peer.name
+        if connection.peer.role != Role.LOCAL_SERVER:
+            raise Malformed("it spoke for other nodes, and is not a local server")
+        if len(roll.standings) > 2 * HOSPITAL_LIMIT:
+            raise Malformed(f"it has more than {HOSPITAL_LIMIT} hospitals")
+        with self._lock:
+            study = self.terms and (self.terms.run, self.terms.edition)
+            if not self._is_current(connection) or study != (roll.run, roll.edition):
+                return
+            above = self._standings[name].route
+            for standing in roll.standings:
+                path = [*standing.route, standing.name]
+                if path[0] != name or len(path) > DEEPEST_TREE + 1 or not all(map(is_name, path)):
+                    raise Malformed("it spoke for a node that is not below it")
+                standing.route[:] = [*above, *standing.route]
+                known = self._standings.get(standing.name)
+                elsewhere = (
+                    known and known.route != standing.route and known.state == Standing.PRESENT
+                )
+                if standing != known and not elsewhere:
+                    self._note(standing)
+
+    def _is_current(self, connection: Connection) -> bool:
+        return self._connections.get(connection.peer.name) is connection
+
+    def _judge(self, connection: Connection) -> None:
+        verdict, before = self.verdict(connection.peer, connection.hello), connection.verdict
+        if (
+            self.terms
+            and connection.peer.role == Role.LOCAL_SERVER
+            and verdict.kind != Notice.REFUSE
+        ):
+            connection.outbox.put(Frame(terms=self.terms))
+        if verdict != before and not (before and before.kind == Notice.RELEASE):
+            self.rule(connection, verdict)
+            self._send(connection)
+
+    def _send(self, connection: Connection) -> None:
+        letter = self._letters.get(node_id(connection.peer.name))
+        if letter and self._standings[connection.peer.name].state == Standing.PRESENT:
+            connection.unanswered += 1
+            connection.outbox.put(letter)
+
+    def _replace(self, older: Connection, hello: Hello) -> None:
+        if hello.HasField("leaving"):
+            notice = Notice(kind=Notice.RELEASE, text=f"{older.peer.name} has left the study")
+            older.outbox.put(Frame(notice=notice))
+        elif older.hello.session != hello.session:
+            notice = Notice(kind=Notice.REFUSE, text="another process has connected with its kit")
+            older.outbox.put(Frame(notice=notice))
+        older.outbox.close()
+        self._lose_branch(older.peer.name)
+
+    def _lose_branch(self, child: str) -> None:
+        """Nothing is known any more of the nodes below a local server. One log line has said so."""
+        for name, each in self.standings().items():
+            if child in each.route and each.state in (
+                Standing.PRESENT,
+                Standing.WAITING,
+                Standing.GONE,
+            ):
+                self._standings[name] = Standing(
+                    name=name, route=each.route, is_server=each.is_server
+                )
+        self.bell.ring()
+
+    def _forget_study(self) -> None:
+        self._letters.clear()
+        self._replies.clear()
+        self._standings.clear()
+        for connection in self._connections.values():
+            connection.verdict = None

@@ -1,0 +1,141 @@
+"""The gRPC service in front of a LinkGrid. It takes only callers with a certificate of ours."""
+
+import threading
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+import grpc
+from cryptography import x509
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2_grpc
+
+from wardfed_common import kit as files
+from wardfed_common.addresses import split_address
+from wardfed_common.errors import WardfedError
+from wardfed_common.identity import Identity, identity_of
+from wardfed_common.kit import Kit, expiry_warning
+from wardfed_common.link import frames
+from wardfed_common.link.door import HANDSHAKE_SECONDS, MOST_CONNECTIONS, Door
+from wardfed_common.link.grid import Connection, LinkGrid
+from wardfed_common.logs import log
+from wardfed_common.tree import Bell
+from wardfed_common.wire_pb2 import Frame, Hello, Notice, View
+
+LARGEST_HELLO = 1 << 16
+
+
+@contextmanager
+def serving(kit: Kit, listen: str | None, folder: Path, bell: Bell) -> Iterator[LinkGrid]:
+    if expired := kit.expired():
+        raise WardfedError(expired)
+    grid = LinkGrid(kit.name, bell)
+    service = _Service(grid, folder)
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "Join": grpc.stream_stream_rpc_method_handler(service.join),
+        "Check": grpc.unary_unary_rpc_method_handler(service.check),
+        "Status": grpc.unary_unary_rpc_method_handler(service.status),
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(MOST_CONNECTIONS),
+        [grpc.method_handlers_generic_handler(frames.SERVICE, handlers)],
+        options=[
+            *frames.channel_options(),
+            ("grpc.max_concurrent_streams", 2),
+            ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
+        ],
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    credentials = grpc.ssl_server_credentials(
+        [(kit.read(files.TLS_KEY), kit.pem())], kit.read(files.AUTHORITY), require_client_auth=True
+    )
+    inner = f"wardfed-{uuid.uuid4().hex}"
+    server.add_secure_port(f"unix-abstract:{inner}", credentials)
+    listen = listen or f"0.0.0.0:{split_address(str(kit.description.address))[1]}"
+    server.start()
+    try:
+        with Door(listen, inner) as door:
+            log.info(f"listening on {listen.rpartition(':')[0]}:{door.server_address[1]}")
+            try:
+                yield grid
+            finally:
+                door.shutdown()
+    finally:
+        grid.close()
+        server.stop(grace=1).wait()
+
+
+class _Service:
+    def __init__(self, grid: LinkGrid, folder: Path) -> None:
+        self._grid, self._folder = grid, folder
+        self._warned: set[str] = set()
+
+    def join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        peer, stream = self._peer(context), frames.parse(requests)
+        try:
+            first = next(stream, Frame())
+            if not first.HasField("hello") or first.ByteSize() > LARGEST_HELLO:
+                raise frames.Malformed("it did not begin with a hello")
+        except frames.Malformed as error:
+            log.warning(f"refused {peer.name}: {error}")
+            yield Frame(notice=Notice(kind=Notice.REFUSE, text=str(error))).SerializeToString()
+            return
+        connection = self._grid.arrive(peer, first.hello)
+        threading.Thread(target=self._listen, args=[connection, stream], daemon=True).start()
+        yield from connection.outbox
+
+    def check(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            hello = Hello.FromString(request)
+        except DecodeError:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "that is not a hello")
+        return self._grid.verdict(self._peer(context), hello).SerializeToString()
+
+    def status(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        peer, terms = self._peer(context), self._grid.terms
+        if self._grid.server not in (peer.name, peer.parent) or (
+            terms and peer.name in terms.revoked
+        ):
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "this kit may not ask this server")
+        view = View(study=terms.study if terms else "")
+        view.MergeFrom(self._grid.view)
+        for standing in self._grid.standings().values():
+            view.standings.append(standing)
+            view.standings[-1].ClearField("rows")
+            view.standings[-1].ClearField("session")
+        return view.SerializeToString()
+
+    def _peer(self, context: grpc.ServicerContext) -> Identity:
+        (pem,) = cast(list[bytes], context.auth_context()["x509_pem_cert"])
+        certificate = x509.load_pem_x509_certificate(pem)
+        if (warning := expiry_warning(certificate)) and warning not in self._warned:
+            self._warned.add(warning)
+            log.warning(warning)
+        return identity_of(certificate)
+
+    def _listen(self, connection: Connection, stream: Iterator[Frame]) -> None:
+        grid = self._grid
+        try:
+            for frame in stream:
+                match frame.WhichOneof("kind"):
+                    case "envelope":
+                        grid.expect_answer(connection)
+                        letter = frames.receive(frame.envelope, stream, self._folder)
+                        grid.take_answer(connection, letter)
+                    case "roll":
+                        grid.take_roll(connection, frame.roll)
+                    case "notice":
+                        grid.take_failure(connection, frame.notice.text)
+                    case _:
+                        raise frames.Malformed("it sent a frame out of turn")
+        except frames.Malformed as error:
+            grid.rule(connection, Notice(kind=Notice.REFUSE, text=str(error)))
+        except (grpc.RpcError, EOFError):
+            pass
+        except Exception as error:  # such as a full disk
+            grid.bell.ring(error)
+        finally:
+            grid.depart(connection)

@@ -1,0 +1,175 @@
+"""A child's end of the link. It dials its parent, and dials again for as long as it takes."""
+
+import random
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+
+import grpc
+from flwr.app import Message
+
+from wardfed_common import flower
+from wardfed_common.errors import WardfedError
+from wardfed_common.link import frames
+from wardfed_common.link.dial import Route, Trouble
+from wardfed_common.link.frames import Letter, Outbox
+from wardfed_common.logs import log
+from wardfed_common.tree import Bell, node_id
+from wardfed_common.wire_pb2 import Frame, Hello, Notice, Roll, Terms
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
+REMINDER = 60.0  # seconds between lines about one trouble
+
+
+class Refused(WardfedError):
+    """The parent will not have this node."""
+
+
+class Uplink:
+    def __init__(
+        self,
+        route: Route,
+        hello: Hello,
+        folder: Path,
+        bell: Bell,
+        on_terms: Callable[[Terms | None], None] = lambda terms: None,
+    ) -> None:
+        """`on_terms` runs on the link's thread, and gets None when the link is lost."""
+        self.released = False
+        self._route, self._hello, self._folder = route, hello, folder
+        self._bell, self._on_terms = bell, on_terms
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._outbox: Outbox | None = None
+        self._roll: Roll | None = None
+        self._next: tuple[Letter, Outbox] | None = None
+        self._taken: tuple[Letter, Outbox] | None = None
+        self._heard = self._ever_heard = False
+        self._cancel: Callable[[], object] = lambda: None
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+
+    def __enter__(self) -> "Uplink":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        if outbox := self._outbox:
+            outbox.close()
+            self._thread.join(1)  # for the last frame to go
+        self._cancel()
+
+    @property
+    def superseded(self) -> bool:
+        return self._next is not None
+
+    def take(self) -> Message | None:
+        """The parent's latest message, if there is a new one."""
+        with self._lock:
+            self._taken, self._next = self._next, None
+            if self._taken is None:
+                return None
+            letter, source = self._taken[0], node_id(self._route.server)
+            return flower.arrived(letter.parcel, letter.type, letter.exchange, source, letter.id)
+
+    def reply(self, message: Message) -> None:
+        """Answers what was last taken. If the link is down, the parent will ask again."""
+        with self._lock:
+            taken, self._taken = self._taken, None
+            if taken and message.has_content():
+                letter, outbox = taken
+                outbox.put(
+                    Letter(letter.id, letter.type, letter.exchange, flower.parcel_of(message))
+                )
+
+    def report(self, roll: Roll) -> None:
+        with self._lock:
+            self._roll = roll
+            if self._outbox:
+                self._outbox.put(Frame(roll=roll))
+
+    def give_up(self, reason: str) -> None:
+        if self._outbox:
+            self._outbox.put(Frame(notice=Notice(kind=Notice.REFUSE, text=reason)))
+
+    def _keep_up(self) -> None:
+        try:
+            self._dial_for_ever()
+        except Exception as error:
+            self._bell.ring(error)
+
+    def _dial_for_ever(self) -> None:
+        pause, said, said_at = FIRST_PAUSE, "", 0.0
+        while not self._closed.is_set():
+            if expired := self._route.kit.expired():
+                self._route.knock("expired")
+                raise WardfedError(expired)
+            detail = self._connect()
+            if self._closed.is_set():
+                return
+            if self._heard:
+                pause, trouble = FIRST_PAUSE, Trouble(f"lost the link to {self._route.server}.")
+            else:
+                trouble = self._route.diagnose() or Trouble(detail)
+            # Once the parent has been seen, a strange certificate may be a passing intruder.
+            if trouble.lasting and not self._ever_heard:
+                raise Refused(trouble.text)
+            news = self._heard or trouble.text != said or monotonic() - said_at > REMINDER
+            if news and not self.released:
+                log.warning(f"{trouble.text} Waiting, and trying again")
+                said, said_at = trouble.text, monotonic()
+            self._closed.wait(pause * random.uniform(0.5, 1))
+            pause = min(1.3 * pause, LONGEST_PAUSE)
+
+    def _connect(self) -> str:
+        """Runs one connection to its end."""
+        outbox, self._heard = Outbox(), False
+        outbox.put(Frame(hello=self._hello))
+        with self._lock:
+            self._outbox = outbox
+            if self._roll:
+                outbox.put(Frame(roll=self._roll))
+        try:
+            with self._route.channel() as channel:
+                join: grpc.StreamStreamMultiCallable[bytes, bytes]
+                join = channel.stream_stream(f"/{frames.SERVICE}/Join")
+                call = join(iter(outbox))
+                self._cancel = call.cancel
+                stream = frames.parse(call)
+                for frame in stream:
+                    self._welcome()
+                    if frame.HasField("envelope"):
+                        self._deliver(frames.receive(frame.envelope, stream, self._folder), outbox)
+                    elif frame.HasField("terms"):
+                        self._on_terms(frame.terms)
+                    else:
+                        self._heed(frame.notice)
+        except (grpc.RpcError, EOFError, frames.Malformed):
+            pass
+        finally:
+            outbox.close()
+            self._outbox = None
+            self._on_terms(None)
+        return f"{self._route.server} at {self._route.address} did not take the call."
+
+    def _welcome(self) -> None:
+        if not self._heard:
+            log.info(f"connected to {self._route.server} at {self._route.address}")
+            self._heard = self._ever_heard = True
+
+    def _deliver(self, letter: Letter, outbox: Outbox) -> None:
+        with self._lock:
+            if self._taken and self._taken[0].id == letter.id:
+                self._taken = letter, outbox  # the work in hand is still wanted
+            else:
+                self._next = letter, outbox
+        self._bell.ring()
+
+    def _heed(self, notice: Notice) -> None:
+        if notice.kind == Notice.REFUSE:
+            raise Refused(f"{self._route.server} refused {self._route.kit.name}: {notice.text}")
+        if notice.text:
+            log.info(f"waiting: {notice.text}" if notice.kind == Notice.WAIT else notice.text)
+        self.released = notice.kind == Notice.RELEASE
+        self._bell.ring()

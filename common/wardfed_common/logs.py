@@ -1,0 +1,39 @@
+"""One line for each event, as text or as JSON."""
+
+import json
+import logging
+import sys
+from datetime import datetime
+
+log = logging.getLogger("wardfed")
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, node: str | None, as_json: bool) -> None:
+        super().__init__()
+        self._node, self._as_json = node, as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created).astimezone()
+        node, level, text = self._node, record.levelname.lower(), record.getMessage()
+        if self._as_json:
+            head = {"time": when.isoformat(), "node": node, "level": level, "message": text}
+            return json.dumps(head | getattr(record, "fields", {}))
+        prefix = "" if record.levelno <= logging.INFO else f"{level}: "
+        if node is None:
+            return prefix + printable(text)
+        return f"{when:%Y-%m-%d %H:%M:%S} {node}: {prefix}{printable(text)}"
+
+
+def printable(text: str) -> str:
+    """Keeps someone's text from forging a line or steering a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def start_logging(node: str | None, as_json: bool = False) -> None:
+    """Without a node, for a command that someone is watching, lines have no time or name."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Lines(node, as_json))
+    log.handlers = [handler]
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,53 @@
+"""A protobuf body with its bulk data, which stays on disk. Parcels are what is sent and stored."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+PIECE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Blob:
+    size: int
+    read: Callable[[int, int], bytes]
+    """Takes a length and an offset."""
+
+    def pieces(self, length: int = PIECE) -> Iterator[bytes]:
+        for offset in range(0, self.size, length):
+            yield self.read(min(length, self.size - offset), offset)
+
+    def whole(self) -> bytes:
+        return b"".join(self.pieces())
+
+
+@dataclass(frozen=True)
+class Parcel:
+    body: bytes
+    blobs: tuple[Blob, ...] = ()
+
+
+def in_memory(data: bytes) -> Blob:
+    return Blob(len(data), lambda length, offset: data[offset : offset + length])
+
+
+def in_file(fd: int, start: int, size: int) -> Blob:
+    """Keeps the file open for as long as the blob lives, even if it is replaced or deleted."""
+    own = os.dup(fd)
+
+    def read(length: int, offset: int) -> bytes:
+        return os.pread(own, length, start + offset)
+
+    weakref.finalize(read, os.close, own)
+    return Blob(size, read)
+
+
+def spool(pieces: Iterable[bytes], folder: Path) -> Blob:
+    """Writes to a file without a name, so that a crash leaves nothing behind."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.writelines(pieces)
+        file.flush()
+        return in_file(file.fileno(), 0, file.tell())

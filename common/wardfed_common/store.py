@@ -1,0 +1,140 @@
+"""Durable state: files that are whole or absent, whenever the process dies.
+
+A record is `wardfed\\n`, a format version (2 bytes), the length of an Envelope (4 bytes), that
+Envelope, its blobs, and the SHA-256 of all of those. Numbers are little-endian.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, chain
+from pathlib import Path
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.parcel import Parcel, in_file
+from wardfed_common.wire_pb2 import Envelope
+
+FORMAT = 1
+_HEAD = struct.Struct("<8sHI")
+_MAGIC = b"wardfed\n"
+_DIGEST = 32
+
+
+class Damaged(WardfedError):
+    def __init__(self, path: Path, how: str = "is damaged") -> None:
+        super().__init__(
+            f"the saved state {path} {how}. Restore the state folder from a backup; "
+            "docs/operations.md says what to do without one"
+        )
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keeps other processes out of a state folder. The lock dies with this one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WardfedError(
+                f"another wardfed process is using the state folder {folder}: "
+                "stop it, or give this node a folder of its own"
+            ) from None
+        yield
+    finally:
+        os.close(fd)
+
+
+def write_file(path: Path, pieces: Iterable[bytes], mode: int = 0o644) -> None:
+    for folder in reversed([each for each in path.parents if not each.exists()]):
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise WardfedError(f"cannot save {path}: {error.strerror}") from None
+    sync(path.parent)
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An empty folder whose entries move into `folder`, each one whole, on success."""
+    draft = folder / ".draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    yield draft
+    for path in draft.rglob("*"):
+        sync(path)
+    for entry in list(draft.iterdir()):
+        if (folder / entry.name).is_dir():
+            (folder / entry.name).rename(draft / f"{entry.name}.old")
+        entry.replace(folder / entry.name)
+    shutil.rmtree(draft)
+    sync(folder)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def save(path: Path, parcel: Parcel) -> None:
+    sizes = [blob.size for blob in parcel.blobs]
+    envelope = Envelope(body=parcel.body, sizes=sizes).SerializeToString()
+    head = _HEAD.pack(_MAGIC, FORMAT, len(envelope)) + envelope
+
+    def pieces() -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for piece in chain([head], *(blob.pieces() for blob in parcel.blobs)):
+            digest.update(piece)
+            yield piece
+        yield digest.digest()
+
+    write_file(path, pieces(), mode=0o600)
+
+
+def records_of(study_folder: Path) -> Path:
+    return study_folder / "state"
+
+
+def load_first(path: Path) -> Parcel | None:
+    """Loads the record that a node writes before any other, so none may be there without it."""
+    if not path.exists() and any(path.parent.glob("[!.]*")):
+        raise Damaged(path, "is missing")
+    return load(path)
+
+
+def load(path: Path) -> Parcel | None:
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        fd = file.fileno()
+        size = os.fstat(fd).st_size - _DIGEST
+        if size < _HEAD.size:
+            raise Damaged(path)
+        digest = hashlib.sha256()
+        for piece in in_file(fd, 0, size).pieces():
+            digest.update(piece)
+        magic, version, length = _HEAD.unpack(file.read(_HEAD.size))
+        if magic != _MAGIC or digest.digest() != os.pread(fd, _DIGEST, size):
+            raise Damaged(path)
+        if version != FORMAT:
+            raise WardfedError(f"{path} has format {version}: it needs a newer wardfed")
+        envelope = Envelope.FromString(file.read(length))
+        starts = accumulate(envelope.sizes, initial=_HEAD.size + length)
+        blobs = [in_file(fd, *extent) for extent in zip(starts, envelope.sizes, strict=False)]
+        return Parcel(envelope.body, tuple(blobs))

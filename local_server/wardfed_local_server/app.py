@@ -1,0 +1,168 @@
+"""A local server: a ClientApp to its parent, and a Grid to its children.
+
+It needs no study file. What it saves is its children's last candidates and, at the end, the result
+that it owes them. Its parent tells it everything else again after a restart.
+"""
+
+import threading
+import uuid
+from pathlib import Path
+from time import monotonic
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from wardfed_common import flower, store
+from wardfed_common.consent import PROTOCOL
+from wardfed_common.errors import WardfedError
+from wardfed_common.farewell import LINGER, PARTING, Farewell
+from wardfed_common.kit import Kit
+from wardfed_common.link.dial import route_up
+from wardfed_common.link.grid import LinkGrid
+from wardfed_common.link.service import serving
+from wardfed_common.link.uplink import Uplink
+from wardfed_common.logs import log
+from wardfed_common.metrics import serve_metrics
+from wardfed_common.names import is_name
+from wardfed_common.parcel import Parcel
+from wardfed_common.tree import Bell
+from wardfed_common.wire_pb2 import FINISH, Ask, Hello, Roll, ServerState, Standing, Terms
+from wardfed_local_server.strategy import Relay
+
+ROLL_PERIOD = 0.1  # seconds between reports of who stands where
+PATIENCE = 5.0  # seconds for which confirmations are collected before some are passed up
+_RECORD = "local-server"
+
+
+class _LocalServer:
+    def __init__(self, grid: LinkGrid, state: Path, stay: bool) -> None:
+        self._grid, self._state, self._stay = grid, state, stay
+        self._study: tuple[bytes, int] | None = None
+        self._relay: Relay | None = None
+        self._farewell: Farewell | None = None
+        self._patience = PARTING
+        self._resume()
+
+    def on_terms(self, terms: Terms | None) -> None:
+        if terms is None and self._grid.terms:
+            terms = Terms.FromString(self._grid.terms.SerializeToString())
+            terms.provisional = True
+        if terms and is_name(terms.study):
+            self._grid.announce(terms)
+
+    def run(self, uplink: Uplink) -> None:
+        app, context = ClientApp(), flower.own_context()
+
+        @app.query()
+        @app.train()
+        @app.evaluate()
+        def relay(message: Message, _: Context) -> Message:
+            while not uplink.superseded and not self._may_exit(uplink):
+                if answer := self._poll(flower.parcel_of(message)):
+                    return Message(flower.content(answer), reply_to=message)
+                self._grid.wait()
+            return flower.no_answer(message, "superseded")
+
+        while not self._may_exit(uplink):
+            if message := uplink.take():
+                uplink.reply(app(message, context))
+                continue
+            self._follow_terms()
+            if self._farewell:
+                self._farewell.poll()
+            self._grid.wait()
+        self._save(released=uplink.released)
+        log.info("the study is over")
+
+    @property
+    def _terms(self) -> Terms:
+        return self._grid.terms or Terms()
+
+    @property
+    def _folder(self) -> Path:
+        return store.records_of(self._state / self._terms.study)
+
+    def _resume(self) -> None:
+        """Takes up the last study, if it had finished: its hospitals may still need the result."""
+        records = store.records_of(Path("*")) / _RECORD
+        last = max(self._state.glob(str(records)), key=lambda p: p.stat().st_mtime_ns, default=None)
+        if saved := last and store.load(last):
+            state = ServerState.FromString(saved.body)
+            if state.ask.step == FINISH:
+                self._grid.announce(state.terms)
+                self._study = state.terms.run, state.terms.edition
+                self._owe(Parcel(state.ask.SerializeToString(), saved.blobs))
+                self._patience = LINGER if state.released else PARTING
+
+    def _follow_terms(self) -> None:
+        terms = self._terms
+        if terms.run and self._study != (terms.run, terms.edition):
+            self._study, self._patience = (terms.run, terms.edition), PARTING
+            self._relay, self._farewell = Relay(self._grid, self._folder), None
+            self._save()
+            log.info(f"relaying the study {terms.study}")
+
+    def _poll(self, parcel: Parcel) -> Parcel | None:
+        self._follow_terms()
+        ask = Ask.FromString(parcel.body)
+        if (ask.run, ask.edition) != self._study:
+            return None
+        if ask.step != FINISH:
+            return self._relay.poll(parcel) if self._relay else None
+        if not self._farewell:
+            self._owe(parcel)
+            self._save()
+        assert self._farewell
+        self._farewell.poll()
+        missing = self._farewell.missing()
+        news = any(member.awaited and member.name not in missing for member in ask.members)
+        if not missing or (news and monotonic() - self._farewell.last_news > PATIENCE):
+            return Parcel(self._farewell.answer.SerializeToString())
+        return None
+
+    def _owe(self, parcel: Parcel) -> None:
+        self._farewell = Farewell(self._grid, self._folder, parcel, self._terms.drop_after)
+
+    def _save(self, released: bool = False) -> None:
+        state = ServerState(terms=self._terms, released=released)
+        if self._farewell:
+            state.ask.CopyFrom(self._farewell.ask)
+        blobs = self._farewell.totals if self._farewell else ()
+        store.save(self._folder / _RECORD, Parcel(state.SerializeToString(), blobs))
+
+    def _may_exit(self, uplink: Uplink) -> bool:
+        farewell = self._farewell
+        if self._stay or not farewell or not farewell.over() or not self._terms.ended:
+            return False
+        if uplink.released or farewell.missing():
+            return True
+        next_study = any(s.state == Standing.WAITING for s in self._grid.standings().values())
+        return not next_study and monotonic() - farewell.last_news > self._patience
+
+
+def run_local_server(
+    kit: Kit, state: Path, listen: str | None, connect: str | None, metrics: str | None, stay: bool
+) -> None:
+    bell, stopped, route = Bell(), threading.Event(), route_up(kit, connect)
+    flower.own_context()
+    with store.claimed(state), serving(kit, listen, state, bell) as grid:
+        serve_metrics(grid, metrics)
+        server = _LocalServer(grid, state, stay)
+        hello = Hello(protocol=PROTOCOL, session=uuid.uuid4().hex)
+        with Uplink(route, hello, state, bell, server.on_terms) as uplink:
+            threading.Thread(target=_report, args=[grid, uplink, stopped], daemon=True).start()
+            try:
+                server.run(uplink)
+            except WardfedError as error:
+                uplink.give_up(str(error))
+                raise
+            finally:
+                stopped.set()
+
+
+def _report(grid: LinkGrid, uplink: Uplink, stopped: threading.Event) -> None:
+    reported = Roll()
+    while not stopped.wait(ROLL_PERIOD):
+        if (roll := grid.roll()) != reported:
+            uplink.report(roll)
+            reported = roll

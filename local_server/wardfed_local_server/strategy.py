@@ -1,0 +1,17 @@
+"""The relay strategy."""
+
+from collections.abc import Iterator, Sequence
+
+from wardfed_common import sealed_sum
+from wardfed_common.gathering import Gathering
+from wardfed_common.wire_pb2 import Sum
+
+
+class Relay(Gathering):
+    """Passes a sum upward, never a mean, so the tree equals the flat federation.
+
+    The masks stay on: a local server has no key of any kind.
+    """
+
+    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
+        return sealed_sum.add(parts)

@@ -1,0 +1,98 @@
+"""Who may join or leave a running study.
+
+Hospitals can subtract any two totals that they have opened, and so read the sums of whatever
+changed in between. A change must therefore cover enough rows to hide a patient. Servers never see
+a count: each hospital says only whether it has that many, and polices changes to its own rows.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from wardfed_common.names import listed
+from wardfed_common.wire_pb2 import Member, Notice, ServerState, Standing
+
+
+@dataclass(frozen=True)
+class Review:
+    members: list[Member]
+    notices: dict[str, Notice]
+    """By session."""
+    obstacle: str | None
+    """Why the study cannot go on with these members."""
+
+
+def member_of(standing: Standing) -> Member:
+    rows = standing.rows
+    return Member(name=standing.name, route=standing.route, rows_id=rows.id, many_rows=rows.many)
+
+
+def review(
+    state: ServerState, callers: Mapping[str, Standing], gone: Collection[str], quorum: int
+) -> Review:
+    """`callers` are the connected hospitals that hold this study; `gone` are to be dropped."""
+    notices = {
+        each.session: notice for each in callers.values() if (notice := _refusal(state, each))
+    }
+    sound = {name: each for name, each in callers.items() if each.session not in notices}
+    members = {
+        old.name: member_of(sound[old.name]) if old.name in sound else _plain(old)
+        for old in state.ask.members
+        if old.name not in gone
+    }
+    # A change makes the next round wait for everyone, so a newcomer does not cause one while
+    # somebody is away.
+    good_moment = len(members) < len(state.ask.members) or members.keys() <= sound.keys()
+    names = {old.name for old in state.ask.members}
+    for name in sorted(sound.keys() - names):
+        newcomer = member_of(sound[name])
+        if state.counted and (not newcomer.many_rows or _exposed(state, {*members, name})):
+            text = "joining now would change too few rows to hide a patient"
+        elif not good_moment:
+            text = "it joins when every member is connected"
+        else:
+            members[name] = newcomer
+            continue
+        notices[sound[name].session] = Notice(kind=Notice.WAIT, text=text)
+    chosen = [members[name] for name in sorted(members)]
+    return Review(chosen, notices, _obstacle(state, members.keys(), quorum))
+
+
+def same(members: Sequence[Member], others: Sequence[Member]) -> bool:
+    return [_plain(each) for each in members] == [_plain(each) for each in others]
+
+
+def _plain(member: Member) -> Member:
+    return Member(
+        name=member.name, route=member.route, rows_id=member.rows_id, many_rows=member.many_rows
+    )
+
+
+def _refusal(state: ServerState, caller: Standing) -> Notice | None:
+    if caller.rows.width != state.width:
+        text = f"its model has {caller.rows.width} values, and the study's has {state.width}"
+        return Notice(kind=Notice.REFUSE, text=text)
+    counted = {m.rows_id for each in state.counted for m in each.members if m.name == caller.name}
+    if counted <= {caller.rows.id, *caller.rows.earlier}:
+        return None
+    return Notice(
+        kind=Notice.REFUSE,
+        text="it has other rows than it was counted with, and has lost the state that shows "
+        "whether the change hides a patient: restore its state folder, or its earlier data",
+    )
+
+
+def _exposed(state: ServerState, names: Collection[str]) -> list[str]:
+    """Small hospitals whose sums would be the whole difference from some earlier total."""
+    for earlier in state.counted:
+        absent = [member for member in earlier.members if member.name not in names]
+        if absent and not any(member.many_rows for member in absent):
+            return [member.name for member in absent]
+    return []
+
+
+def _obstacle(state: ServerState, names: Collection[str], quorum: int) -> str | None:
+    if len(names) < quorum:
+        return f"fewer than {quorum} hospitals are left"
+    if exposed := _exposed(state, names):
+        return f"going on without {listed(exposed)} would change too few rows to hide a patient"
+    return None

@@ -1,0 +1,135 @@
+"""Flower's own SuperLink as a Tree, with every hospital directly under the central server.
+
+That runtime has no mutual TLS, so each SuperNode is first asked to sign a challenge with the key
+in its kit. Until it has, it gets no message.
+"""
+
+import os
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+from google.protobuf.message import DecodeError
+
+from wardfed_common import flower
+from wardfed_common.consent import admit
+from wardfed_common.identity import Identity, Role, signer
+from wardfed_common.kit import Kit
+from wardfed_common.logs import log
+from wardfed_common.names import SERVER
+from wardfed_common.parcel import Parcel
+from wardfed_common.tree import LONGEST_REASON, STATE_AFTER, Bell, Tree, node_id
+from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Standing, Terms
+
+
+@dataclass
+class _Node:
+    id: int
+    peer: Identity
+    hello: Hello
+    verdict: Notice | None = None
+    delivered: str = ""
+    """Our id of the last message that it was sent."""
+
+
+class StockTree(Tree):
+    def __init__(self, grid: Grid, kit: Kit) -> None:
+        super().__init__(SERVER, Bell())
+        self._grid, self._kit = grid, kit
+        self._terms = Terms()
+        self._challenge = os.urandom(32)
+        self._greeted: set[int] = set()
+        self._nodes: dict[str, _Node] = {}
+        self._letters: dict[int, tuple[str, Message]] = {}
+        self._in_flight: dict[str, tuple[_Node, str] | None] = {}  # None for a greeting
+        self._replies: dict[str, Message] = {}
+
+    def announce(self, terms: Terms) -> None:
+        self._terms = terms
+
+    def dismiss(self, child: str, notice: Notice) -> None:
+        if child in self._nodes:
+            self._rule(self._nodes.pop(child), notice)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        letters = {each.metadata.dst_node_id: (uuid.uuid4().hex, each) for each in messages}
+        self._letters |= letters
+        return [id_ for id_, _ in letters.values()]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        replies, self._replies = self._replies, {}
+        return [replies[id_] for id_ in message_ids if id_ in replies]
+
+    def wait(self) -> None:
+        online = set(self._grid.get_node_ids())
+        for stranger in online - self._greeted:
+            self._in_flight[self._send(stranger, flower.HELLO, Parcel(self._challenge))] = None
+        self._greeted = online
+        for name, node in list(self._nodes.items()):
+            if node.id in online:
+                self._serve(node)
+            else:
+                self._amend(self._nodes.pop(name).peer.name, state=Standing.GONE)
+        for reply in self._grid.pull_messages(list(self._in_flight)) if self._in_flight else []:
+            if asked := self._in_flight.pop(reply.metadata.reply_to_message_id):
+                self._take_answer(*asked, reply)
+            else:
+                self._take_hello(reply)
+        super().wait()
+
+    def _send(self, node: int, kind: str, parcel: Parcel) -> str:
+        message = Message(flower.content(parcel, inline=True), node, kind, ttl=flower.LIFETIME)
+        (id_,) = self._grid.push_messages([message])
+        return id_
+
+    def _serve(self, node: _Node) -> None:
+        name = node.peer.name
+        verdict = admit(node.peer.parent, node.peer, node.hello, self._terms)
+        if verdict.kind == Notice.REFUSE:
+            self.dismiss(name, verdict)
+        elif verdict != node.verdict:
+            self._rule(node, verdict)
+        id_, message = self._letters.get(node_id(name), (node.delivered, None))
+        if message and id_ != node.delivered and verdict.kind == Notice.WELCOME:
+            node.delivered, about = id_, message.metadata
+            sent = self._send(node.id, about.message_type, flower.parcel_of(message))
+            self._in_flight[sent] = node, id_
+
+    def _rule(self, node: _Node, notice: Notice) -> None:
+        node.verdict, state = notice, STATE_AFTER[notice.kind]
+        name, session, rows = node.peer.name, str(node.id), node.hello.rows
+        self._note(Standing(name=name, session=session, state=state, reason=notice.text, rows=rows))
+        if notice.text:
+            self._send(node.id, flower.NOTICE, Parcel(notice.SerializeToString()))
+
+    def _take_hello(self, reply: Message) -> None:
+        source = reply.metadata.src_node_id
+        try:
+            if reply.has_error():
+                raise ValueError(str(reply.error.reason)[:LONGEST_REASON])
+            signed = SignedHello.FromString(flower.parcel_of(reply).body)
+            data = flower.greeting(self._challenge, source, signed.hello)
+            peer = signer(self._kit.authority, signed.certificate, data, signed.signature)
+            hello = Hello.FromString(signed.hello)
+            if peer.role != Role.HOSPITAL:
+                raise ValueError("it does not have a hospital's kit")
+        except (ValueError, KeyError, DecodeError) as error:
+            log.warning(f"refused SuperNode {source}: {error}")
+            return
+        hello.session = str(source)
+        self._nodes[peer.name] = _Node(source, peer, hello)
+
+    def _take_answer(self, node: _Node, id_: str, reply: Message) -> None:
+        name = node.peer.name
+        if reply.has_error():
+            self._amend(
+                name, state=Standing.FAILED, reason=str(reply.error.reason)[:LONGEST_REASON]
+            )
+            return
+        current, asked = self._letters[node_id(name)]
+        exchange = int(asked.metadata.group_id) if current == id_ else 0
+        parcel, kind = flower.parcel_of(reply), asked.metadata.message_type
+        self._replies[id_] = flower.arrived(parcel, kind, exchange, node_id(name), reply_to=id_)
+        self._amend(name, answered=exchange, activity=self._standings[name].activity + 1)

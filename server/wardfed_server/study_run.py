@@ -1,0 +1,140 @@
+"""One study on the central server, from its saved state to the last hospital's confirmation."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from wardfed_common import store
+from wardfed_common.consent import check_unchanged, fingerprints
+from wardfed_common.errors import WardfedError
+from wardfed_common.farewell import Farewell
+from wardfed_common.kit import Kit, Roster
+from wardfed_common.logs import log
+from wardfed_common.names import listed
+from wardfed_common.parcel import Parcel
+from wardfed_common.study import Study, check_hospitals, read_study
+from wardfed_common.tree import Tree
+from wardfed_common.wire_pb2 import FINISH, Ask, Member
+from wardfed_server import course as courses
+from wardfed_server import summary
+from wardfed_server.course import Course
+from wardfed_server.strategy import FedPD
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A study that has been checked against the kit and the state folder."""
+
+    kit: Kit
+    study: Study
+    folder: Path
+    course: Course
+
+    @property
+    def record(self) -> Path:
+        return _record(self.folder)
+
+
+def plan_study(kit: Kit, study_file: Path, state: Path) -> Plan:
+    study, roster = read_study(study_file), kit.roster()
+    check_roster(study, roster)
+    settings, folder = fingerprints(study, study_file), state / study.name
+    saved = store.load_first(_record(folder))
+    if saved is None and (folder / summary.FILE).exists():
+        raise store.Damaged(_record(folder), "is missing")
+    course = Course.of(saved) if saved else None
+    if course is None or (course.ask.exchange == 0 and not _is_of(course, study, settings, roster)):
+        return Plan(kit, study, folder, courses.begin(study, settings, roster.key_id))
+    check_unchanged(study.name, course.state.terms.settings, settings)
+    if study.edition != course.ask.edition:
+        course = _next_edition(course, study, roster, folder)
+    return Plan(kit, study, folder, course)
+
+
+def check_roster(study: Study, roster: Roster) -> None:
+    check_hospitals(study, roster.hospitals)
+    if study.analyst and study.analyst not in roster.analysts | roster.hospitals:
+        raise WardfedError(f"analyst: {study.analyst} is not in the federation")
+    count = len(roster.hospitals.keys() - {study.analyst})
+    if count < study.waiting.quorum:
+        raise WardfedError(
+            f"this study needs {study.waiting.quorum} hospitals, and the federation has {count}. "
+            "With fewer than three, each could work out the other's update from the total"
+        )
+
+
+def run_study(tree: Tree, plan: Plan) -> str | None:
+    """Returns the cause, if the study failed."""
+    study = plan.study
+    store.save(plan.record, plan.course.parcel)
+    log.info(f"{'resuming' if plan.course.ask.exchange else 'starting'} the study {study.name}")
+    strategy = FedPD(tree, plan.kit, study, plan.course, plan.record)
+    tree.announce(strategy.terms())
+    strategy.train()
+
+    ending = strategy.course.ask.ending
+    verdict = (
+        "failed" if ending.failed else "converged" if ending.converged else "ended unconverged"
+    )
+    log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
+    farewell = _say_farewell(tree, plan, strategy)
+    if missing := farewell.missing():
+        log.warning(f"gave up waiting for {listed(missing)} to save the result")
+    log.info(f"wrote {plan.folder / summary.FILE}")
+    return ending.cause if ending.failed else farewell.answer.failure or None
+
+
+def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
+    study, course, roster = plan.study, strategy.course, strategy.roster.now()
+    ask = Ask.FromString(course.ask.SerializeToString())
+    routes = roster.analysts | roster.hospitals
+    if study.analyst in routes:
+        ask.members.append(Member(name=study.analyst, route=routes[study.analyst]))
+    parcel = Parcel(ask.SerializeToString(), course.totals)
+    farewell = Farewell(tree, plan.record.parent, parcel, study.waiting.drop_after)
+    written = None
+    while True:
+        terms = strategy.terms()
+        terms.ended = terms.provisional = True
+        terms.ended_with.extend(member.name for member in ask.members)
+        tree.announce(terms)
+        farewell.poll()
+        over, answer = farewell.over(), farewell.answer
+        # The metrics come with the first confirmation.
+        if (answer.confirmed or ask.ending.failed or over) and written != answer.failure:
+            summary.write_summary(plan.folder, study, course.state, answer)
+            written = answer.failure
+        if over:
+            return farewell
+        tree.wait()
+
+
+def _record(folder: Path) -> Path:
+    return store.records_of(folder) / "server"
+
+
+def _is_of(course: Course, study: Study, settings: Mapping[str, bytes], roster: Roster) -> bool:
+    terms = course.state.terms
+    return (dict(terms.settings), terms.edition, terms.key_id) == (
+        settings,
+        study.edition,
+        roster.key_id,
+    )
+
+
+def _next_edition(course: Course, study: Study, roster: Roster, folder: Path) -> Course:
+    ask = course.ask
+    if study.edition < ask.edition or ask.step != FINISH:
+        raise WardfedError(
+            f"the study {study.name} is at edition {ask.edition}; "
+            "a higher edition can follow once that one has finished"
+        )
+    if ask.ending.failed or ask.key_id != roster.key_id:
+        why = "it failed" if ask.ending.failed else "a revoked hospital holds its decryption key"
+        raise WardfedError(f"the study {study.name} cannot be continued: {why}. Give it a new name")
+    if (folder / summary.FILE).exists():
+        kept = folder / f"edition-{ask.edition}"
+        kept.mkdir(exist_ok=True)
+        shutil.move(folder / summary.FILE, kept / summary.FILE)
+    return courses.continued(course, study.edition)

@@ -19,8 +19,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_common.fixed_point import Values, Vector
-from wardfed_common.study import Study
+from wardfed_common.fixed_point import Floats, Values, Vector
+from wardfed_common.study import Study, Training
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -50,20 +50,24 @@ class Census:
     hospitals: tuple[str, ...]
     """Today's members, sorted."""
 
+    def share(self, rows: int, training: Training) -> float:
+        """The weight of a hospital with so many rows. The members' shares add up to 1."""
+        return 1 / len(self.hospitals) if training.weighting == "uniform" else rows / self.rows
+
 
 @dataclass(frozen=True)
 class Progress:
     """Where training stands. It follows from totals alone, so every hospital has the same."""
 
-    centre: Vector | None = None
+    centre: Floats | None = None
     """None until something has been averaged."""
     notes: Arrays = field(default_factory=dict)
     """All that `Method.absorb` needs beside the next total. It travels sealed: keep it small."""
     loss: float = nan
     distance: float = nan
     """From agreement. The study has converged when it is within the tolerance."""
-    scale: int = 0
-    """Of the next candidates' narrow values. A change voids held candidates."""
+    rescaled: bool = False
+    """The next candidates have another scale than those in this total, so held ones are void."""
     repeat: bool = False
     """The total overflowed: the same candidates are to be sealed again, at the new scale."""
 

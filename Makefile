@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-long test-docker test-network lint proto
+
+demo: .venv/.installed
+	$(BIN)/wardfed demo
+
+test: .venv/.developer
+	$(BIN)/pytest -n 2
+
+# 100 kills, the stroke trial by hospital, a 600 MB update, and other tests that take minutes.
+test-long: .venv/.developer
+	$(BIN)/pytest -m long
+
+# Needs a Docker engine with Compose.
+test-docker: .venv/.developer
+	$(BIN)/pytest -m docker
+
+# Needs root, iproute2, nftables, vde-switch and vde-wirefilter.
+test-network: .venv/.developer
+	$(BIN)/pytest -m network
+
+lint: .venv/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+proto: .venv/.developer
+	$(BIN)/python -m grpc_tools.protoc -Icommon --python_out=common --mypy_out=common \
+		--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy common/wardfed_common/wire.proto
+
+.venv/.installed: pyproject.toml requirements/image.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements/image.txt --editable .
+	touch $@
+
+.venv/.developer: .venv/.installed requirements/dev.txt
+	$(BIN)/pip install --quiet --constraint requirements/image.txt --requirement requirements/dev.txt
+	touch $@

@@ -1,0 +1,86 @@
+"""The hospital's ClientApp, and the process that runs it over wardfed's own link."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from time import monotonic
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from wardfed_client.contract import Site
+from wardfed_client.hospital import Hospital, introduction
+from wardfed_common import flower, store
+from wardfed_common.errors import WardfedError
+from wardfed_common.farewell import PARTING
+from wardfed_common.kit import Kit
+from wardfed_common.link.dial import route_up
+from wardfed_common.link.uplink import Refused, Uplink
+from wardfed_common.logs import log
+from wardfed_common.tree import Bell
+
+FAILURE = "it met an error, which its own log names"
+"""All that servers hear: the error itself could quote a patient's values."""
+
+Opener = Callable[[Context], AbstractContextManager[Hospital]]
+
+
+def client_app(opener: Opener, inline: bool = False) -> ClientApp:
+    app = ClientApp()
+
+    @app.query()
+    @app.train()
+    @app.evaluate()
+    def answer(message: Message, context: Context) -> Message:
+        with opener(context) as hospital:
+            parcel = hospital.answer(flower.parcel_of(message))
+        if parcel is None:
+            return flower.no_answer(message, "its rows have changed")
+        return Message(flower.content(parcel, inline), reply_to=message)
+
+    return app
+
+
+def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None:
+    with store.claimed(state):
+        hospital = Hospital(kit, site, state)
+        if not (hospital.finished and hospital.saved.released):
+            _take_part(hospital, connect)
+    if not hospital.finished:
+        return
+    if failure := hospital.saved.confirmation.failure:
+        raise WardfedError(f"the study failed: {failure}")
+    log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
+
+
+def _take_part(hospital: Hospital, connect: str | None) -> None:
+    app, context, bell = client_app(lambda _: nullcontext(hospital)), flower.own_context(), Bell()
+    route = route_up(hospital.kit, connect)
+    with Uplink(route, hospital.hello(), hospital.state, bell) as uplink:
+        leave_at = monotonic() + PARTING
+        try:
+            while not uplink.released and not (hospital.finished and monotonic() > leave_at):
+                if message := uplink.take():
+                    uplink.reply(app(message, context))
+                    leave_at = monotonic() + PARTING
+                else:
+                    bell.wait()
+        except Refused:
+            if not hospital.finished:
+                raise
+        except Exception:
+            uplink.give_up(FAILURE)
+            raise
+    if hospital.finished and uplink.released:
+        hospital.note_release()
+
+
+def leave(kit: Kit, site: Site, reason: str, connect: str | None) -> None:
+    """Declines a study or leaves it, and returns once the central server has saved that."""
+    hello, bell = introduction(kit, site), Bell()
+    hello.leaving = reason
+    with Uplink(route_up(kit, connect), hello, Path(tempfile.gettempdir()), bell) as uplink:
+        while not uplink.released:
+            bell.wait()
+    log.info(f"{kit.name} is out of the study {site.study.name}")

@@ -1,0 +1,236 @@
+"""A hospital's part in a study: from an ask to an answer, with its state saved in between."""
+
+import shutil
+import uuid
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from wardfed_client import basis as bases
+from wardfed_client import row_record
+from wardfed_client.basis import Basis
+from wardfed_client.contract import Arrays, Census, Cohort, Outcome, Problem, Site
+from wardfed_client.kinds import read_cohort
+from wardfed_common import fixed_point, sealed_sum, store
+from wardfed_common import kit as files
+from wardfed_common.consent import PROTOCOL, check_unchanged, fingerprints
+from wardfed_common.errors import StudyError, WardfedError
+from wardfed_common.fixed_point import Values
+from wardfed_common.keys import HospitalKeys, derive
+from wardfed_common.kit import Kit
+from wardfed_common.logs import log
+from wardfed_common.parcel import Parcel, in_memory, spool
+from wardfed_common.study import check_hospitals
+from wardfed_common.wire_pb2 import (
+    EVALUATE,
+    FINISH,
+    SET_UP,
+    TRAIN,
+    Answer,
+    Ask,
+    Contribution,
+    Hello,
+    HospitalState,
+    Report,
+    Rows,
+    Step,
+)
+
+
+def introduction(kit: Kit, site: Site) -> Hello:
+    """A hello with nothing in it that comes from data."""
+    check_hospitals(site.study, [kit.name])
+    return Hello(
+        protocol=PROTOCOL,
+        session=uuid.uuid4().hex,
+        study=site.study.name,
+        edition=site.study.edition,
+        settings=fingerprints(site.study, site.study_file),
+        key_ids=kit.key_ids(),
+    )
+
+
+class Hospital:
+    def __init__(self, kit: Kit, site: Site, state: Path) -> None:
+        self.kit, self.site, self.state = kit, site, state
+        self.folder = state / site.study.name
+        self._records = store.records_of(self.folder)
+        self._hello = introduction(kit, site)
+        self._keys: dict[str, HospitalKeys] = {}
+        self._problems: dict[bytes, Problem] = {}
+        self.saved = HospitalState(settings=self._hello.settings, edition=site.study.edition)
+        self._own: Arrays = {}
+        if saved := store.load_first(self._records / "hospital"):
+            self.saved = HospitalState.FromString(saved.body)
+            self._own = safetensors.numpy.load(saved.blobs[0].whole())
+        elif (self.folder / "model").exists():
+            raise store.Damaged(self._records / "hospital", "is missing")
+        check_unchanged(site.study.name, self.saved.settings, self._hello.settings)
+        if site.study.edition < self.saved.edition:
+            raise WardfedError(f"edition: this hospital is already at {self.saved.edition}")
+
+    @property
+    def finished(self) -> bool:
+        return self.saved.edition == self.site.study.edition and self.saved.HasField("confirmation")
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        return row_record.usable(read_cohort(self.site), self._records)
+
+    @cached_property
+    def _rows(self) -> Rows:
+        secret = derive(self.kit.secret(files.OWN_KEY), b"rows" + self.site.study.name.encode())
+        return row_record.describe(self.cohort, self._records, secret)
+
+    def hello(self) -> Hello:
+        hello = Hello(rows=None if self.finished else self._rows)
+        hello.MergeFrom(self._hello)
+        return hello
+
+    def note_release(self) -> None:
+        self.saved.released = True
+        self._save()
+
+    def answer(self, parcel: Parcel) -> Parcel | None:
+        """None for an ask that was made for rows which this hospital no longer has."""
+        ask = Ask.FromString(parcel.body)
+        self._keep_in_step(ask)
+        if ask.step == FINISH:
+            return Parcel(self._finish(ask, parcel).SerializeToString())
+        if [member.rows_id for member in ask.members] != [self._rows.id]:
+            return None
+        try:
+            return self._contribute(ask, self._basis(ask, parcel))
+        except StudyError as error:
+            return Parcel(Answer(exchange=ask.exchange, failure=str(error)).SerializeToString())
+
+    def _keep_in_step(self, ask: Ask) -> None:
+        saved = self.saved
+        if saved.run not in (b"", ask.run) or ask.exchange < saved.exchange:
+            raise WardfedError(
+                f"the central server has lost its state of the study {self.site.study.name}, or "
+                "has gone back to an older copy. Restore its latest state, or rename the study"
+            )
+        if not saved.run and ask.after and ask.step not in (SET_UP, FINISH):
+            log.warning(
+                f"no saved state in {self.folder}, though the study is past round {ask.after}: "
+                "going on from the current centre with a new dual"
+            )
+        if saved.edition != ask.edition:
+            skip = shutil.ignore_patterns("state", "edition-*", ".*")
+            kept = self.folder / f"edition-{saved.edition}"
+            shutil.copytree(self.folder, kept, ignore=skip, dirs_exist_ok=True)
+            self.saved = HospitalState(settings=saved.settings, edition=ask.edition)
+        self.saved.run, self.saved.exchange = ask.run, ask.exchange
+
+    def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
+        progress = basis.progress
+        if ask.step == SET_UP:
+            statistics = np.concatenate([[len(self.cohort.row_keys)], self.cohort.statistics()])
+            return self._seal(ask, basis, SET_UP, Values(statistics))
+        problem = self._problem(basis.census)
+        if progress.repeat and self._own:
+            return self._seal(ask, basis, TRAIN, problem.method.candidate(self._own, progress))
+        if not progress.repeat and (
+            ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
+        ):
+            return self._seal(ask, basis, EVALUATE, Values(problem.evaluation(progress)))
+        self._train(ask, basis, problem)
+        return self._seal(ask, basis, TRAIN, problem.method.candidate(self._own, progress))
+
+    def _train(self, ask: Ask, basis: Basis, problem: Problem) -> None:
+        """Runs the rounds that the coin skipped, and then this one, unless that is done already."""
+        centre = basis.progress.centre
+        averaged = {each.hospital for each in ask.totals[-1].contributions}
+        if ask.omit_absent and self._own and self.kit.name not in averaged:
+            centre = None  # the textbook rule: whoever missed the average keeps its own candidate
+        for round_ in range(max(self.saved.round, ask.after) + 1, ask.round + 1):
+            with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
+                self._own, centre = problem.method.step(self._own, centre, round_), None
+            self.saved.round = round_
+
+    def _seal(self, ask: Ask, basis: Basis, step: "Step.ValueType", values: Values) -> Parcel:
+        self._save()
+        if step == SET_UP or not any(self._records.glob("rows-*")):
+            row_record.record(self.cohort, self._records, self._rows.id)
+        unfit = not fixed_point.fits(values)
+        if unfit:
+            log.error(f"this hospital's update {_fault(values)}, so the study has to end")
+        values, keys = bases.flagged(values, unfit), self._keys_for(ask)
+        layout = sealed_sum.layout_of(values, step, basis.since)
+        source = Contribution(
+            hospital=self.kit.name,
+            exchange=ask.exchange,
+            round=self.saved.round,
+            basis=basis.number,
+        )
+        described, chunks = sealed_sum.seal(values, keys, ask.run, layout, source)
+        if step == TRAIN:
+            described.basis = bases.pack(basis, keys, ask.run)
+            described.repeat = basis.progress.repeat
+            log.info(f"round {self.saved.round}: sealed a candidate")
+        report = Report(loss=basis.progress.loss, distance=basis.progress.distance)
+        answer = Answer(exchange=ask.exchange, sum=described, report=report)
+        return Parcel(answer.SerializeToString(), (spool(chunks, self.state),))
+
+    def _finish(self, ask: Ask, parcel: Parcel) -> Answer:
+        if not self.finished:
+            self._save()
+            answer = Answer(exchange=ask.exchange, confirmed=[self.kit.name])
+            try:
+                if ask.ending.failed:
+                    raise StudyError(ask.ending.cause)
+                answer.report.metrics.update(self._save_result(ask, self._basis(ask, parcel)))
+            except StudyError as error:
+                answer.failure = str(error)
+            self.saved.confirmation.CopyFrom(answer)
+            self._save()
+        return self.saved.confirmation
+
+    def _save_result(self, ask: Ask, basis: Basis) -> dict[str, float]:
+        problem, progress, ending = self._problem(basis.census), basis.progress, ask.ending
+        if progress.repeat:
+            raise StudyError(f"{ending.cause}, before an overflow could be put right")
+        metrics = {} if basis.evaluation is None else problem.metrics(progress, basis.evaluation)
+        outcome = Outcome(
+            evaluation=basis.evaluation,
+            converged=ending.converged,
+            cause=ending.cause,
+            rounds=ending.rounds,
+            hospitals=tuple(ending.hospitals),
+            history=basis.history,
+        )
+        with store.drafting(self.folder) as draft:
+            problem.save(draft, progress, outcome)
+        verdict = "converged" if ending.converged else "ended unconverged"
+        log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
+        return metrics
+
+    def _basis(self, ask: Ask, parcel: Parcel) -> Basis:
+        return bases.follow(ask, parcel.blobs, self._keys_for(ask), self._problem)
+
+    def _problem(self, census: Census | None) -> Problem:
+        assert census, "the first total of every study is a set-up"
+        key = census.latest.tobytes() + repr((census.rows, census.hospitals)).encode()
+        if key not in self._problems:
+            self._problems = {key: self.cohort.problem(census)}
+        return self._problems[key]
+
+    def _keys_for(self, ask: Ask) -> HospitalKeys:
+        if ask.key_id not in self._keys:
+            self._keys[ask.key_id] = self.kit.hospital_keys(ask.key_id)
+        return self._keys[ask.key_id]
+
+    def _save(self) -> None:
+        own = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in self._own.items()})
+        parcel = Parcel(self.saved.SerializeToString(), (in_memory(own),))
+        store.save(self._records / "hospital", parcel)
+
+
+def _fault(values: Values) -> str:
+    everything = np.concatenate([values.wide, values.narrow])
+    if np.isnan(everything).any():
+        return "holds NaN"
+    return "holds infinity" if np.isinf(everything).any() else "is too large for a sealed sum"

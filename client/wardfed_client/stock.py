@@ -1,0 +1,60 @@
+"""The hospital's ClientApp as a stock SuperNode loads it: `wardfed_client.stock:app`.
+
+The SuperNode's own `--node-config` gives `kit`, `study`, `data`, `state` and, optionally,
+`columns`. Nothing is taken from the run's configuration, which comes from the server.
+"""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Context, Message
+
+from wardfed_client.app import FAILURE, client_app
+from wardfed_client.contract import Site
+from wardfed_client.hospital import Hospital
+from wardfed_common import flower, store
+from wardfed_common.errors import WardfedError
+from wardfed_common.identity import Role, sign
+from wardfed_common.kit import read_kit
+from wardfed_common.logs import log, start_logging
+from wardfed_common.parcel import Parcel
+from wardfed_common.study import read_study
+from wardfed_common.wire_pb2 import Notice, SignedHello
+
+
+@contextmanager
+def _opened(context: Context) -> Iterator[Hospital]:
+    """Each message has a process of its own here, so the hospital comes from disk every time."""
+    start_logging("hospital")
+    try:
+        paths = {key: Path(str(value)) for key, value in context.node_config.items()}
+        kit, study = read_kit(paths["kit"], Role.HOSPITAL), paths["study"]
+        site = Site(kit.name, read_study(study), study, paths.get("data"), paths.get("columns"))
+        start_logging(kit.name)
+        with store.claimed(paths["state"]):
+            yield Hospital(kit, site, paths["state"])
+    except Exception as error:
+        # A SuperNode sends the text of an exception to the server.
+        log.error(str(error) if isinstance(error, WardfedError) else traceback.format_exc())
+        raise WardfedError(FAILURE) from None
+
+
+app = client_app(_opened, inline=True)
+
+
+@app.query("hello")
+def _hello(message: Message, context: Context) -> Message:
+    with _opened(context) as hospital:
+        hello, kit = hospital.hello().SerializeToString(), hospital.kit
+    greeting = flower.greeting(flower.parcel_of(message).body, context.node_id, hello)
+    signed = SignedHello(hello=hello, certificate=kit.pem(), signature=sign(kit.key, greeting))
+    return Message(flower.content(Parcel(signed.SerializeToString())), reply_to=message)
+
+
+@app.query("notice")
+def _notice(message: Message, _: Context) -> Message:
+    start_logging("hospital")
+    log.warning(f"the server says: {Notice.FromString(flower.parcel_of(message).body).text}")
+    return Message(flower.content(Parcel(b"")), reply_to=message)

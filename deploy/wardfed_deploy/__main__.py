@@ -1,0 +1,3 @@
+from wardfed_deploy.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""`wardfed check`: is this site ready? It sends its parent nothing that comes from data."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from wardfed_client.contract import Site
+from wardfed_client.hospital import introduction
+from wardfed_client.kinds import check_kind, read_cohort
+from wardfed_common import kit as files
+from wardfed_common.consent import PROTOCOL, fingerprints
+from wardfed_common.errors import WardfedError
+from wardfed_common.identity import Role
+from wardfed_common.kit import Kit, expiry_warning
+from wardfed_common.link.dial import route_up
+from wardfed_common.study import read_study
+from wardfed_common.wire_pb2 import Hello, Notice
+from wardfed_server.study_run import check_roster
+
+Finding = tuple[bool, str, str]
+
+
+def check_site(
+    kit: Kit, study: Path | None, data: Path | None, columns: Path | None, connect: str | None
+) -> Iterator[Finding]:
+    role = kit.identity.role
+    yield _finding("kit", lambda: _kit(kit))
+    site = None
+    if study:
+        finding = _finding("study", lambda: _study(kit, study))
+        yield finding
+        site = Site(kit.name, read_study(study), study, None) if finding[0] else None
+    if data and role == Role.HOSPITAL:
+        yield _finding("data", lambda: _data(site, data, columns))
+    if role != Role.SERVER:
+        yield _finding("route", lambda: _route(kit, site, connect))
+
+
+def _finding(what: str, check: Callable[[], str]) -> Finding:
+    try:
+        return True, what, check()
+    except WardfedError as error:
+        return False, what, str(error)
+
+
+def _kit(kit: Kit) -> str:
+    if expired := kit.expired():
+        raise WardfedError(expired)
+    if loose := [path for path in kit.folder.rglob("*.key") if path.stat().st_mode & 0o077]:
+        raise WardfedError(f"other users can read {loose[0]}: run `chmod -R go-rwx {kit.folder}`")
+    if kit.identity.role == Role.HOSPITAL:
+        kit.secret(files.OWN_KEY)
+        for key_id in kit.key_ids():
+            kit.hospital_keys(key_id)
+    who = f"{kit.name}, a {kit.identity.role} of {kit.description.federation}"
+    valid = f"valid until {kit.certificate.not_valid_after_utc:%Y-%m-%d}"
+    return f"{who}; {expiry_warning(kit.certificate) or valid}"
+
+
+def _study(kit: Kit, file: Path) -> str:
+    study = read_study(file)
+    check_kind(study.model.kind)
+    fingerprints(study, file)
+    if kit.identity.role == Role.SERVER:
+        check_roster(study, kit.roster())
+    return f"{study.name}, a {study.model.kind} model"
+
+
+def _data(site: Site | None, data: Path, columns: Path | None) -> str:
+    if site is None:
+        raise WardfedError("it can be checked only against a good --study")
+    return f"{len(read_cohort(replace(site, data=data, columns=columns)).row_keys)} rows are usable"
+
+
+def _route(kit: Kit, site: Site | None, connect: str | None) -> str:
+    route = route_up(kit, connect)
+    hello = introduction(kit, site) if site else Hello(protocol=PROTOCOL)
+    notice = Notice.FromString(route.call("Check", hello.SerializeToString()))
+    if notice.kind == Notice.REFUSE:
+        raise WardfedError(f"{route.server} would refuse {kit.name}: {notice.text}")
+    wait = f", but {kit.name} would wait: {notice.text}" if notice.text else ""
+    return f"{route.server} at {route.address} accepts this kit{wait}"

@@ -1,0 +1,73 @@
+"""The `wardfed` command. Each command imports what it needs when it runs, so that help is quick."""
+
+import resource
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log, start_logging
+from wardfed_deploy.cli import kits, nodes, research
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would print variables, and with them patients' values
+)
+for group in (research.app, kits.app, nodes.app):
+    app.add_typer(group)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"wardfed {version('wardfed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _wardfed(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Hospitals train one model together, and no record leaves a hospital. Try `wardfed demo`."""
+
+
+def run(arguments: Sequence[str] | None) -> int:
+    """Returns the exit code. A user's mistake gets a message and no traceback."""
+    try:
+        app(arguments, prog_name="wardfed")
+    except SystemExit as end:
+        return int(end.code or 0)
+    except WardfedError as error:
+        log.error(str(error))
+    except OSError as error:
+        log.error(f"{error.filename or 'cannot read or write'}: {error.strerror or error}")
+    return 1
+
+
+def _stop(number: int, _: FrameType | None) -> NoReturn:
+    # State is saved before anything that depends on it is sent, so there is nothing left to save.
+    # The code is not 0, so that Docker starts an unfinished node again after a reboot.
+    raise SystemExit(128 + number)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    start_logging(None)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _stop)
+    _, most_files = resource.getrlimit(
+        resource.RLIMIT_NOFILE
+    )  # a server needs a few for each child
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    code = run(arguments)
+    if code > 128:
+        log.info(f"stopped by {signal.Signals(code - 128).name}; the same command carries on")
+    sys.exit(code)

@@ -1,0 +1,180 @@
+"""Commands for operators: run a node, and look after it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log, printable, start_logging
+from wardfed_deploy.cli import options
+from wardfed_deploy.cli.options import LogFormat
+
+if TYPE_CHECKING:
+    from wardfed_common.kit import Kit
+
+app = typer.Typer()
+
+
+def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "Kit":
+    from wardfed_common.identity import Role
+    from wardfed_common.kit import expiry_warning, read_kit
+
+    start_logging(role, as_json=log_format == LogFormat.JSON)
+    kit = read_kit(folder, Role(role))
+    start_logging(kit.name, as_json=log_format == LogFormat.JSON)
+    if not kit.expired() and (warning := expiry_warning(kit.certificate)):
+        log.warning(warning)
+    return kit
+
+
+@app.command()
+def server(
+    kit: options.Kit,
+    study: options.Study,
+    state: options.State,
+    listen: options.Listen = None,
+    stay: options.Stay = False,
+    metrics: options.Metrics = None,
+    log_format: options.Format = LogFormat.TEXT,
+) -> None:
+    """Run the central server.
+
+    It waits for the hospitals, runs the rounds, and writes STATE/<study>/summary.json. With --stay
+    it starts the next study when the study file is replaced by one with a new name.
+    """
+    from wardfed_server.app import run_server
+
+    run_server(_open(kit, "central server", log_format), study, state, listen, metrics, stay)
+
+
+@app.command()
+def local_server(
+    kit: options.Kit,
+    state: options.State,
+    listen: options.Listen = None,
+    connect: options.Connect = None,
+    stay: options.Stay = False,
+    metrics: options.Metrics = None,
+    log_format: options.Format = LogFormat.TEXT,
+) -> None:
+    """Run a local server, which adds its cluster's ciphertexts."""
+    from wardfed_local_server.app import run_local_server
+
+    run_local_server(_open(kit, "local server", log_format), state, listen, connect, metrics, stay)
+
+
+@app.command()
+def client(
+    kit: options.Kit,
+    study: options.Study,
+    state: options.State,
+    data: options.Data = None,
+    columns: options.Columns = None,
+    connect: options.Connect = None,
+    log_format: options.Format = LogFormat.TEXT,
+) -> None:
+    """Run a hospital, which trains on its own data.
+
+    It opens no port, and writes the model to STATE/<study>/model. After a stop or a crash, the same
+    command carries on. Only the study's analyst runs it without --data.
+    """
+    from wardfed_client.app import run_hospital
+    from wardfed_client.contract import Site
+    from wardfed_common.study import read_study
+
+    opened, settings = _open(kit, "hospital", log_format), read_study(study)
+    is_analyst = settings.analyst == opened.name
+    if data is None and not is_analyst:
+        raise WardfedError("a hospital needs --data")
+    site = Site(opened.name, settings, study, None if is_analyst else data, columns)
+    run_hospital(opened, site, state, connect)
+
+
+@app.command()
+def launch(
+    kit: options.Kit,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For its work and results. Default: KIT/state."),
+    ] = None,
+    study: options.MaybeStudy = None,
+    data: options.Data = None,
+    columns: options.Columns = None,
+    connect: options.Connect = None,
+    stay: options.Stay = False,
+    log_format: options.Format = LogFormat.TEXT,
+    image: options.Image = "wardfed",
+    gpu: Annotated[bool, typer.Option("--gpu", help="Give it this machine's GPUs.")] = False,
+    proxy: Annotated[str | None, typer.Option(metavar="URL", help="An HTTP CONNECT proxy.")] = None,
+    network: Annotated[str | None, typer.Option(metavar="NAME", help="A Docker network.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Do not follow the log.")] = False,
+) -> None:
+    """Start any node as a container, and follow its log.
+
+    The container restarts after a crash, and stays stopped once its study has ended. Ctrl-C leaves
+    it running; the same command follows it again.
+    """
+    from wardfed_common.kit import read_kit
+    from wardfed_deploy.launch import Launch, start
+
+    extra = ["--log-format", log_format.value]
+    extra += (["--connect", connect] if connect else []) + (["--stay"] if stay else [])
+    state = state or kit / "state"
+    plan = Launch(read_kit(kit), state, study, data, columns, image, extra, proxy, network, gpu)
+    start(plan, follow=not detach)
+
+
+@app.command()
+def check(
+    kit: options.Kit,
+    study: options.MaybeStudy = None,
+    data: options.Data = None,
+    columns: options.Columns = None,
+    connect: options.Connect = None,
+) -> None:
+    """Check this site's kit, study, data and route to its parent.
+
+    Nothing derived from the data is sent.
+    """
+    from wardfed_common.kit import read_kit
+    from wardfed_deploy.check import check_site
+
+    failed = False
+    for good, what, text in check_site(read_kit(kit), study, data, columns, connect):
+        print(f"{'ok' if good else 'FAILED':7}{what:7}{printable(text)}")
+        failed |= not good
+    raise typer.Exit(failed)
+
+
+@app.command()
+def status(kit: options.Kit, connect: options.Connect = None) -> None:
+    """Show who is connected, the round, and who is being waited for.
+
+    A server's kit asks that server. A hospital's kit asks its parent.
+    """
+    import rich
+
+    from wardfed_common.kit import read_kit
+    from wardfed_deploy.status import draw, fetch_view
+
+    rich.print(draw(fetch_view(read_kit(kit), connect)))
+
+
+@app.command()
+def leave(
+    kit: options.Kit,
+    study: options.Study,
+    reason: Annotated[str, typer.Option(help="Goes into the servers' logs.")],
+    connect: options.Connect = None,
+) -> None:
+    """Decline a study, or leave one that is running.
+
+    It stops this hospital's client, if that is connected. Running the client again rejoins.
+    """
+    from wardfed_client.app import leave
+    from wardfed_client.contract import Site
+    from wardfed_common.study import read_study
+
+    opened = _open(kit, "hospital")
+    leave(opened, Site(opened.name, read_study(study), study, None), reason, connect)

@@ -1,0 +1,61 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wardfed_common.addresses import checked_address
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _address(address: str | None) -> str | None:
+    try:
+        return checked_address(address) if address else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _host_and_port(help: str, envvar: str | None = None) -> object:
+    return typer.Option(metavar="HOST:PORT", callback=_address, help=help, envvar=envvar)
+
+
+_STUDY = typer.Option("--study", metavar="STUDY", help="This site's own copy of the study file.")
+
+Kit = Annotated[Path, typer.Option(metavar="KIT", help="This node's folder from `provision`.")]
+Study = Annotated[Path, _STUDY]
+MaybeStudy = Annotated[Path | None, _STUDY]
+State = Annotated[
+    Path, typer.Option(metavar="DIR", help="Where this node saves its work and results.")
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(exists=True, metavar="PATH", help="This hospital's data: a file or folder."),
+]
+Columns = Annotated[
+    Path | None,
+    typer.Option(exists=True, metavar="FILE", help="This site's own names for columns and levels."),
+]
+Listen = Annotated[str | None, _host_and_port("Default: every interface, at the port in the kit.")]
+Connect = Annotated[
+    str | None, _host_and_port("The server to dial. Default: the address in the kit.")
+]
+Metrics = Annotated[
+    str | None, _host_and_port("For Prometheus. Default: 127.0.0.1:9464.", "WARDFED_METRICS")
+]
+Stay = Annotated[
+    bool, typer.Option("--stay", envvar="WARDFED_STAY", help="Stay up for the next study.")
+]
+Format = Annotated[
+    LogFormat,
+    typer.Option("--log-format", envvar="WARDFED_LOG_FORMAT", help="How to write the log."),
+]
+Image = Annotated[
+    str, typer.Option(metavar="NAME", help="The wardfed image, or one derived from it.")
+]
+Days = Annotated[int, typer.Option(min=1, max=3650, help="How long certificates last.")]

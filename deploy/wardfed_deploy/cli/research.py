@@ -1,0 +1,56 @@
+"""Commands for researchers, on one machine."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wardfed_deploy.cli import options
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For its files.")] = Path("wardfed-demo"),
+) -> None:
+    """Train six synthetic hospitals together, and compare."""
+    from wardfed_deploy.demo import run_demo
+
+    run_demo(out)
+
+
+@app.command()
+def simulate(
+    federation: Annotated[Path, typer.Argument(metavar="FEDERATION", help="Who takes part.")],
+    study: Annotated[Path, typer.Argument(metavar="STUDY", help="What is trained.")],
+    data: Annotated[
+        Path, typer.Option(metavar="DIR", help="Holds <hospital>.<ext> or <hospital>/ for each.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="DIR/<node>/ is that node's state.")],
+    per_process: Annotated[int, typer.Option(min=1, max=500, help="Hospitals in one process.")] = 1,
+) -> None:
+    """Run every node as a real process on this machine.
+
+    It shows the central server's log. After Ctrl-C, the same command carries on.
+    """
+    from wardfed_deploy.simulation import simulate
+
+    def show(line: str) -> None:
+        print(line, flush=True)
+
+    summary = simulate(federation, study, data, out, per_process=per_process, on_line=show)
+    print(f"Each hospital's result is in {out}/<hospital>/{summary['study']}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A hospital's model folder.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows to predict for.")],
+    columns: options.Columns = None,
+) -> None:
+    """Print a prediction for each row, as CSV."""
+    from wardfed_client.predict import predict
+
+    predict(model, data, columns).write_csv(sys.stdout.buffer)

@@ -1,0 +1,66 @@
+"""How a node runs in a container, in Compose's words. `wardfed launch` uses the same settings.
+
+A kit is readable by its owner only, and a node runs as an unprivileged user. So a second container
+runs first, as root and with no network: it copies the kit into a volume for that user, and exits.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wardfed_common.addresses import split_address
+from wardfed_common.identity import Role
+from wardfed_common.kit import Description
+
+IMAGE = "wardfed"
+USER = "10001:10001"
+
+Service = dict[str, Any]
+
+COMMANDS = {Role.SERVER: "server", Role.LOCAL_SERVER: "local-server", Role.HOSPITAL: "client"}
+
+
+def port_of(description: Description) -> int:
+    return split_address(str(description.address))[1]
+
+
+def node_service(
+    role: Role,
+    description: Description,
+    image: str,
+    user: str,
+    volumes: Sequence[str],
+    options: Sequence[str],
+    environment: Mapping[str, str],
+) -> Service:
+    service = _confined(image) | {
+        "command": [COMMANDS[role], "--kit", "/kit", "--state", "/state", *options],
+        "user": user,
+        "restart": "on-failure",  # a node that has finished exits 0, and stays stopped
+        "tmpfs": ["/tmp"],
+        "volumes": list(volumes),
+        "environment": dict(environment),
+    }
+    if role != Role.HOSPITAL:
+        port = port_of(description)
+        status = ["wardfed", "status", "--kit", "/kit", "--connect", f"127.0.0.1:{port}"]
+        service |= {"ports": [f"{port}:{port}"], "healthcheck": {"test": ["CMD", *status]}}
+    return service
+
+
+def handover_service(image: str, user: str, kit: str, volume: str, state: str) -> Service:
+    return _confined(image) | {
+        "entrypoint": ["python", "-m", "wardfed_deploy.handover", user],
+        "user": "0:0",
+        "cap_add": ["CHOWN", "DAC_OVERRIDE"],
+        "network_mode": "none",
+        "volumes": [f"{kit}:/source:ro", f"{volume}:/kit", f"{state}:/state"],
+    }
+
+
+def _confined(image: str) -> Service:
+    return {
+        "image": image,
+        "read_only": True,
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges:true"],
+    }

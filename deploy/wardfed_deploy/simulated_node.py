@@ -1,0 +1,28 @@
+"""A process of a simulation: one `wardfed` command, or several hospitals' on a thread each.
+
+It dies with the simulation, however that dies, because its standard input then closes.
+"""
+
+import json
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from wardfed_deploy import cli
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    commands = [json.loads(argument) for argument in sys.argv[1:]]
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    if len(commands) == 1:
+        cli.main(commands[0])
+    threads = ThreadPoolExecutor(len(commands))
+    for done in as_completed(threads.submit(cli.run, command) for command in commands):
+        if done.result():
+            os._exit(done.result())

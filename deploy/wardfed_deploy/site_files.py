@@ -1,0 +1,160 @@
+"""What provisioning puts beside a node's keys: compose files, and instructions for its operator."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from wardfed_common.identity import Identity, Role
+from wardfed_common.kit import Description
+from wardfed_deploy import containers
+from wardfed_deploy.containers import Service
+from wardfed_deploy.federation import Federation, Node
+
+_IMAGE = f"${{WARDFED_IMAGE:-{containers.IMAGE}}}"
+_USER = f"${{WARDFED_USER:-{containers.USER}}}"
+_ENVIRONMENT = {
+    "https_proxy": "${WARDFED_PROXY:-}",
+    "no_proxy": "127.0.0.1",
+    "WARDFED_LOG_FORMAT": "${WARDFED_LOG_FORMAT:-text}",
+    "WARDFED_KEEPALIVE": "${WARDFED_KEEPALIVE:-20}",
+}
+_SERVER_ENVIRONMENT = {
+    "WARDFED_STAY": "${WARDFED_STAY:-0}",
+    "WARDFED_METRICS": "${WARDFED_METRICS:-}",
+}
+_GPU = {"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}
+
+_INSTRUCTIONS = """\
+This is the kit of {name}, a {role} of {federation}.
+{secrecy}
+
+Firewall
+{firewall}
+
+Start it, from this folder
+  1. Once, with the image file that you were sent:
+       sha256sum -c wardfed.tar.sha256 && docker load -i wardfed.tar
+  2. {inputs}
+  3. docker compose up -d
+  4. docker compose logs -f
+
+It restarts by itself after a crash, and stays stopped when the study ends. {results}
+Settings go in a file named .env here:
+  WARDFED_PROXY=http://proxy.example.org:3128    reach the parent through a proxy
+  WARDFED_IMAGE=name                             run an image derived from wardfed
+  WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default
+  {extra}
+"""
+_SECRECY = {
+    Role.SERVER: "It must not be run by a hospital, or sit on a machine with a hospital's kit.",
+    Role.LOCAL_SERVER: "It has no decryption key. Its node.key is secret.",
+    Role.HOSPITAL: "It holds the decryption key: keep it off every server, and out of email.",
+}
+_INPUTS = {
+    Role.SERVER: "Put the study in study/study.toml.",
+    Role.LOCAL_SERVER: "A local server needs no study file.",
+    Role.HOSPITAL: "Put the study that you agreed to in study/study.toml, and your data in data/.\n"
+    "     To try them first: docker compose run --rm node check --kit /kit "
+    "--study /study/study.toml --data /data",
+}
+_RESULTS = {
+    Role.SERVER: "See state/*/summary.json.",
+    Role.LOCAL_SERVER: "",
+    Role.HOSPITAL: "The model is in state/.",
+}
+
+
+def for_node(description: Description, identity: Identity) -> dict[str, bytes]:
+    project = _slug(f"wardfed-{description.federation}-{identity.name}")
+    services = _services(description, identity, "node", ".", [])
+    files = {
+        "compose.yml": _yaml({"name": project, "services": services, "volumes": {"node-kit": {}}}),
+        "README.txt": _instructions(description, identity).encode(),
+    }
+    if identity.role == Role.HOSPITAL:
+        gpu = {"deploy": {"resources": {"reservations": {"devices": [_GPU]}}}}
+        files["compose.gpu.yml"] = _yaml({"services": {"node": gpu}})
+    return files
+
+
+def servers_compose(federation: Federation) -> bytes:
+    """Every server of the federation on one machine, each on its own and its parent's network."""
+    nodes = {node.name: node for node in federation.nodes() if node.address}
+    names = {name: _slug(f"{federation.name}-{name}") for name in nodes}
+    descriptions = {
+        name: Description(federation=federation.name, address=node.address)
+        for name, node in nodes.items()
+    }
+    services: dict[str, Service] = {}
+    for name, node in nodes.items():
+        parent = node.identity.parent
+        connect = ["--connect", f"{names[parent]}:{containers.port_of(descriptions[parent])}"]
+        options = connect if parent != name else []
+        services |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
+        services[names[name]]["networks"] = sorted({names[name], names[parent]})
+    volumes: dict[str, Service] = {f"{name}-kit": {} for name in names.values()}
+    networks: dict[str, Service] = {name: {} for name in names.values()}
+    return _yaml({"services": services, "volumes": volumes, "networks": networks})
+
+
+def make_folders(kit: Path, node: Node) -> None:
+    """Docker would make them for root."""
+    for name in _inputs(node.identity.role):
+        (kit / name).mkdir(exist_ok=True)
+
+
+def _inputs(role: Role) -> list[str]:
+    return {Role.SERVER: ["study"], Role.LOCAL_SERVER: [], Role.HOSPITAL: ["study", "data"]}[role]
+
+
+def _services(
+    description: Description, identity: Identity, name: str, kit: str, options: list[str]
+) -> dict[str, Service]:
+    role, state = identity.role, f"{kit}/state"
+    volumes = [f"{name}-kit:/kit:ro", f"{state}:/state"]
+    if "study" in _inputs(role):
+        volumes.append(f"{kit}/study:/study:ro")
+        options = [*options, "--study", "/study/study.toml"]
+    if "data" in _inputs(role):
+        volumes.append(f"${{WARDFED_DATA:-{kit}/data}}:/data:ro")
+        options = [*options, "--data", "/data"]
+    environment = _ENVIRONMENT | ({} if role == Role.HOSPITAL else _SERVER_ENVIRONMENT)
+    node = containers.node_service(role, description, _IMAGE, _USER, volumes, options, environment)
+    node["depends_on"] = {f"{name}-handover": {"condition": "service_completed_successfully"}}
+    handover = containers.handover_service(_IMAGE, _USER, kit, f"{name}-kit", state)
+    offline = {"pull_policy": "never"}  # an image of this name in a registry is not ours
+    return {f"{name}-handover": handover | offline, name: node | offline}
+
+
+def _instructions(description: Description, identity: Identity) -> str:
+    role, rules = identity.role, []
+    if description.parent_address:
+        rules.append(f"  Outbound: TCP to {description.parent_address}, and nothing else.")
+    if description.address:
+        rules.append(f"  Inbound: TCP port {containers.port_of(description)}, from its children.")
+    else:
+        rules.append("  Inbound: nothing.")
+    extra = "WARDFED_STAY=1                                 stay up for the next study"
+    if role == Role.HOSPITAL:
+        extra = "WARDFED_DATA=/path/to/folder                   data that is kept elsewhere\n"
+        extra += "  COMPOSE_FILE=compose.yml:compose.gpu.yml       use a GPU"
+    return _INSTRUCTIONS.format(
+        name=identity.name,
+        role=role,
+        federation=description.federation,
+        secrecy=_SECRECY[role],
+        firewall="\n".join(rules),
+        inputs=_INPUTS[role],
+        results=_RESULTS[role],
+        user=containers.USER,
+        extra=extra,
+    )
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9_-]", "_", name.lower())
+
+
+def _yaml(document: dict[str, object]) -> bytes:
+    return yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False).encode()

@@ -1,0 +1,47 @@
+"""`wardfed status`: the tree below a server, as that server sees it."""
+
+from rich.text import Text
+from rich.tree import Tree
+
+from wardfed_common.identity import Role
+from wardfed_common.kit import Kit
+from wardfed_common.link.dial import Route, route_up
+from wardfed_common.logs import printable
+from wardfed_common.names import listed
+from wardfed_common.wire_pb2 import Standing, View
+
+_STATES = {
+    Standing.PRESENT: "connected",
+    Standing.GONE: "not connected",
+    Standing.WAITING: "connected, and waits",
+    Standing.REFUSED: "refused",
+    Standing.FAILED: "stopped",
+    Standing.LEFT: "declined or left",
+    Standing.DONE: "done",
+}
+
+
+def fetch_view(kit: Kit, connect: str | None) -> View:
+    """A server's kit asks that server, and a hospital's asks its parent."""
+    if kit.identity.role == Role.HOSPITAL:
+        route = route_up(kit, connect)
+    else:
+        route = Route(kit, kit.name, connect or str(kit.description.address))
+    return View.FromString(route.call("Status", b""))
+
+
+def draw(view: View) -> Tree:
+    waiting = f"; waiting for {listed(view.waiting_for)}" if view.waiting_for else ""
+    root = Tree(
+        Text(printable(f"{view.server}: {view.study or 'no study'}, {view.doing}{waiting}"))
+    )
+    branches = {view.server: root}
+    for each in sorted(view.standings, key=lambda standing: (*standing.route, standing.name)):
+        text = f"{each.name}: {_STATES.get(each.state, 'unknown')}"
+        text += f" ({each.reason})" if each.reason else ""
+        text += ", being waited for" if each.name in view.waiting_for else ""
+        parent = branches.get(each.route[-1], root) if each.route else root
+        branches[each.name] = parent.add(Text(printable(text)))
+    for name in sorted(set(view.waiting_for) - branches.keys()):
+        root.add(Text(printable(f"{name}: never connected, being waited for")))
+    return root

@@ -110,6 +110,7 @@ class Data(Settings):
             codes = [folded_code(code) for group in codes_of(levels) for code in group]
             _once(codes, "the code {!r} is listed twice for one column")
         known = {*self.used, *(condition.column for condition in self.keep), EVERY_COLUMN}
+        _once(map(folded, known), "the column {!r} is spelt in two ways")
         if unknown := set(self.missing_codes) - known:
             raise ValueError(f"missing_codes names {min(unknown)!r}, which the study does not use")
         if self.split_by is not None and self.split_by not in self.levels:

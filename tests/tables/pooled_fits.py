@@ -65,9 +65,7 @@ def gaps(coefficients, rows, study):
         ]
     else:
         keys = coefficients["term"].to_list()
-    assert (
-        len(keys) >= estimates.size - rows["site"].nunique() * study.model.hospital_intercepts * 2
-    )
+    assert study.model.hospital_intercepts or len(keys) == estimates.size
     apart = coefficients["estimate"].to_numpy() - [estimates[key] for key in keys]
     errors_apart = coefficients["std_error"].to_numpy() - [errors[key] for key in keys]
     if study.model.standard_errors == "clustered":  # hospital intercepts keep the model's errors

@@ -1,6 +1,8 @@
 """Runs a study over the model contract in one process, with the sums' real arithmetic."""
 
+import html
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +51,7 @@ def cohort_of(study, file, name="a", columns=None):
 
 def total_of(parts):
     parts = [part if isinstance(part, Values) else Values(part) for part in parts]
-    return decode(sum(encode(part) for part in parts), len(parts[0].wide), parts[0].scale)
+    return decode(sum(encode(part) for part in parts), len(parts[0].wide), 0, False)
 
 
 def write_tables(folder, frames):
@@ -71,7 +73,7 @@ def run_study(folder, frames, study, absent=0.0, before=None):
     methods = {name: problem.method for name, problem in problems.items()}
     method, training = next(iter(methods.values())), study.training
     progress = method.start(before.progress if before else Progress())
-    own, held, history, chance = dict.fromkeys(cohorts, {}), {}, [], random.Random(0)  # noqa: RUF024
+    own, held, history, chance = {name: {} for name in cohorts}, {}, [], random.Random(0)
     for round_ in range(1, training.rounds + 1):
         present = [name for name in cohorts if name not in held or chance.random() >= absent]
         for name in present:
@@ -139,3 +141,15 @@ def patient_study(outcome="logistic", data=None, model=None, **rest):
     kind = "logistic" if outcome == "multinomial" else outcome
     data = FEATURES | OUTCOMES[outcome] | (data or {})
     return study_of(data, {"kind": kind, **(model or {})}, **rest)
+
+
+def tables_in(page):
+    """Each table under its first heading that is not empty, as rows by their first cell."""
+    tables = {}
+    for table in re.findall(r"<table>(.*?)</table>", page, re.DOTALL):
+        header, *rows = (
+            [html.unescape(cell) for cell in re.findall(r"<t[hd]\b[^>]*>(.*?)</t[hd]>", row)]
+            for row in re.findall(r"<tr>(.*?)</tr>", table)
+        )
+        tables.setdefault(header[0] or header[1], {row[0]: row[1:] for row in rows})
+    return tables

@@ -58,6 +58,7 @@ def test_clustered_cox_errors(tmp_path):
     assert_pooled(run_study(tmp_path, frames, study), frames, study, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Maximum Likelihood")  # the pooled dummy runs off for ever
 @pytest.mark.parametrize("outcome", ["logistic", "poisson", "multinomial"])
 def test_a_hospital_without_one_outcome_has_no_finite_intercept(tmp_path, outcome):
     frames = patients(sizes=(150, 90, 60, 40))

@@ -27,13 +27,17 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def with_interval(value: float, low: float, high: float, neutral: float) -> str:
-    """Takes more digits where three would make a value look like no effect at all."""
+    """Takes more digits where three would make a value or a bound look like no effect at all."""
     digits = 3
-    while digits < 6 and neutral and number(value, digits) == number(neutral, digits):
+    while neutral and digits < 6 and any(_alike(v, neutral, digits) for v in (value, low, high)):
         digits += 1
     if not low <= high:
         return number(value, digits)
     return f"{number(value, digits)} ({number(low, digits)} to {number(high, digits)})"
+
+
+def _alike(a: float, b: float, digits: int) -> bool:
+    return number(a, digits) == number(b, digits)
 
 
 def p_value(p: float) -> str:

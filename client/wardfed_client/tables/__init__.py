@@ -2,8 +2,9 @@
 
 Data flows one way:
 
-    files, cells, own_names  →  rows  →  terms, summary  →  glm, cox  →  fits  →  newton
-    →  scores, survival, inference  →  model_file, cohort_table, methods, reporting
+    files, cells, own_names  →  rows  →  terms, summary, safeguards  →  plan
+    →  glm, cox  →  fits  →  newton  →  scores, survival, inference  →  evaluation
+    →  model_file, reporting
 
 `cohort` and `problem` join these to the contract that the hospital drives.
 """

@@ -13,6 +13,7 @@ from wardfed_common.study_model import folded_code
 ALWAYS_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "NULL")
 LARGEST_NUMBER = 1e100
 
+_SAMPLE = 1000  # rows that usually show which decimal mark a column uses
 _OTHER_MARK = {".": ",", ",": "."}
 _THOUSANDS_OR_DECIMAL = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -22,7 +23,8 @@ def read_codes(table: Table, column: str, meaning: Callable[[str], float | None]
     cells = _text(table, column).fill_null("")
     distinct = cells.unique()
     meanings = [np.inf if (m := meaning(folded_code(cell))) is None else m for cell in distinct]
-    return np.array(meanings, dtype=float)[cells.cast(pl.Enum(distinct)).to_physical().to_numpy()]
+    places = cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
+    return np.asarray(np.array(meanings, dtype=float)[places])
 
 
 def read_levels(
@@ -47,38 +49,51 @@ def read_numbers(
     table: Table, missing: Mapping[str, Collection[str]], decimal: str | None
 ) -> dict[str, Vector]:
     """Reads the columns that `missing` has codes for. One may settle another's decimal mark."""
-    for column in missing:
-        if not table.cells[column].dtype.is_numeric():
-            _text(table, column)
-    plain = table.cells.select(
-        pl.nth(place).cast(pl.Float64, strict=False)
-        if dtype.is_numeric() or dtype in (pl.String, pl.Boolean)
-        else pl.nth(place).cast(pl.String).cast(pl.Float64, strict=False)
-        for place, (column, dtype) in enumerate(table.cells.schema.items())
-        if column in missing
-    )
-    numbers = {column: plain[column].to_numpy() for column in missing}
-    doubtful = {}
+    texts = {c: _text(table, c) for c in missing if not table.cells[c].dtype.is_numeric()}
+    marks = {c: _marks_shown(_tidy(texts[c].head(_SAMPLE), missing[c])) for c in texts}
+    numbers = {c: _at_once(table, c, missing[c], marks, decimal) for c in missing}
+    doubtful = {c: _tidy(texts[c], missing[c]) for c in texts if numbers[c] is None}
+    marks |= {column: _marks_shown(cells) for column, cells in doubtful.items()}
+    columns = {}
     for column, codes in missing.items():
-        if table.cells[column].dtype.is_numeric():
-            continue
-        cells = _text(table, column)
-        failed = cells.filter(plain[column].is_null()).drop_nulls().unique()
-        is_plain = len(failed) < 100 and all(folded_code(cell) in codes for cell in failed)
-        if not is_plain or decimal == "," or not (table.point_is_decimal or decimal):
-            doubtful[column] = _tidy(cells, codes)
-    marks = {column: _marks_shown(cells) for column, cells in doubtful.items()}
-    for column, cells in doubtful.items():
-        shown = {decimal} if decimal else marks[column] or set().union(*marks.values())
-        numbers[column] = _parse(table, column, cells, shown)
-    for column, codes in missing.items():
+        values = numbers[column]
+        if values is None:
+            shown = {decimal} if decimal else marks[column] or set().union(*marks.values())
+            values = _parse(table, column, doubtful[column], shown)
         coded = pl.Series(list(codes), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
         for code in coded.drop_nans():
-            numbers[column] = np.where(numbers[column] == code, nan, numbers[column])
-        if (huge := np.abs(numbers[column]) > LARGEST_NUMBER).any():
+            values = np.where(values == code, nan, values)
+        if (huge := (values > LARGEST_NUMBER) | (values < -LARGEST_NUMBER)).any():
             index = int(huge.argmax())
             raise table.fault(column, index, f"{_shown(table, column, index)} is too large")
-    return numbers
+        columns[column] = values
+    return columns
+
+
+def _at_once(
+    table: Table,
+    column: str,
+    missing: Collection[str],
+    marks: Mapping[str, set[str]],
+    decimal: str | None,
+) -> Vector | None:
+    """The numbers, if every cell is bare or missing and the decimal mark is beyond doubt."""
+    cells = table.cells[column]
+    if column not in marks:
+        return cells.cast(pl.Float64).to_numpy()
+    cells, shown = _text(table, column), {decimal} if decimal else marks[column]
+    commas_elsewhere = any("," in others for others in marks.values())
+    takes_points = shown == {"."} or not (shown or commas_elsewhere or table.point == "doubtful")
+    if not takes_points and cells.str.contains(".", literal=True).any():
+        return None
+    cell = pl.first().str.replace(",", ".", literal=True) if shown == {","} else pl.first()
+    parse = cells.to_frame().lazy().select(cell.cast(pl.Float64, strict=False))
+    numbers = parse.collect(engine="streaming").to_series()
+    if numbers.null_count() > cells.null_count():
+        failed = cells.filter(numbers.is_null()).drop_nulls().unique()
+        if not all(folded_code(cell) in missing for cell in failed):
+            return None
+    return numbers.to_numpy()
 
 
 def _text(table: Table, column: str) -> pl.Series:
@@ -111,7 +126,7 @@ def _marks_shown(cells: pl.Series) -> set[str]:
 def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vector:
     if len(marks) != 1:
         unclear = cells.str.contains(_THOUSANDS_OR_DECIMAL).fill_null(False)
-        if table.point_is_decimal and not marks:
+        if table.point == "certain" or (table.point == "likely" and not marks):
             unclear &= cells.str.contains(",", literal=True).fill_null(False)
         if unclear.any():
             index = int(unclear.to_numpy().argmax())
@@ -131,6 +146,8 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
             text = cells.str.replace_all(other, "", literal=True).set(has_other & ~grouped, None)
         text = text.str.replace(mark, ".", literal=True)
     numbers = text.cast(pl.Float64, strict=False)
+    if table.point == "certain":
+        numbers = cells.cast(pl.Float64, strict=False).fill_null(numbers)
     if (unreadable := (numbers.is_null() & cells.is_not_null()).to_numpy()).any():
         index = int(unreadable.argmax())
         raise table.fault(

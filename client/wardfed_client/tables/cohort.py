@@ -7,7 +7,7 @@ from math import ceil
 import numpy as np
 
 from wardfed_client.contract import Census, Site
-from wardfed_client.tables import summary
+from wardfed_client.tables import safeguards, summary
 from wardfed_client.tables.blocks import pack, unpack
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.problem import TableProblem
@@ -42,7 +42,7 @@ class TableCohort:
     def smallest_change(self) -> int:
         """A holdout splits a change in two, and the smaller part must hide a patient too."""
         smaller_part = min(self.data.holdout, 1 - self.data.holdout) or 1
-        return ceil(max(summary.hiding_rows(self.terms), 2 * self.width) / smaller_part)
+        return ceil(max(safeguards.hiding_rows(self.terms), 2 * self.width) / smaller_part)
 
     @cached_property
     def held(self) -> Mask:
@@ -59,10 +59,11 @@ class TableCohort:
         study, data, rows = self.site.study, self.data, self.rows
         like = summary.summarise(no_rows(data), np.zeros(0, dtype=bool), data, study.model)
         first, latest = unpack(census.first, like), unpack(census.latest, like)
-        summary.check_summary(latest, self.terms, data, study.model)
+        safeguards.check_counts(latest, data, study.model)
+        safeguards.check_holdout(first, latest, self.terms, data, study.model)
         scaling = summary.scaling(first, self.terms, data, study.model)
         plan = Plan(study, data, self.terms, scaling, first, latest, census.hospitals)
-        held = summary.without_rare_levels(self.held, rows, first, data, study.model)
+        held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
         if data.time:  # the partial likelihood wants the longest follow-up first
             order = np.argsort(-rows.columns[data.time], kind="stable")
             rows = replace(rows, columns={name: v[order] for name, v in rows.columns.items()})

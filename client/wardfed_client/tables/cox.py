@@ -30,7 +30,7 @@ def derivatives(sample: Sample, coefficients: Vector) -> Derivatives:
 
 def schoenfeld_residuals(sample: Sample, coefficients: Vector) -> Vector:
     """A row for each event."""
-    return sample.x[sample.y == 1] - _risks(sample, coefficients).means
+    return np.asarray(sample.x[sample.y == 1] - _risks(sample, coefficients).means)
 
 
 def _risks(sample: Sample, coefficients: Vector) -> _Risks:

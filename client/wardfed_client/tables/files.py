@@ -2,10 +2,12 @@
 
 import csv
 import io
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import fastexcel
 import numpy as np
@@ -15,14 +17,18 @@ from numpy.typing import NDArray
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import folded
 
+log = logging.getLogger("wardfed")
+
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows
-LARGEST_FILE = 8 << 30  # a table is read whole, into several times its size
+LARGEST_FILE = 4 << 30  # a table is read whole, into several times its size
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 _LONGEST_LINE = 1 << 17  # the csv module's limit on one field
 
+Point = Literal["certain", "likely", "doubtful"]
 Top = Sequence[Sequence[str]]
 
 
@@ -36,8 +42,8 @@ class Table:
     """The number that a spreadsheet shows beside each row."""
     names: Mapping[str, str]
     """What this hospital calls each column."""
-    point_is_decimal: bool
-    """False where the file may come from a place that writes a thousand as 1.000."""
+    point: Point
+    """That 1.000 is one and not a thousand: certain in a workbook, doubtful among semicolons."""
 
     def fault(self, column: str, index: int, problem: str) -> WardfedError:
         where = f"{self.path}, row {self.rows[index]}, column {self.names[column]!r}"
@@ -46,8 +52,7 @@ class Table:
     def only(self, keep: NDArray[np.bool_]) -> "Table":
         if keep.all():
             return self
-        cells = self.cells.filter(pl.Series(keep))
-        return Table(self.path, cells, self.rows[keep], self.names, self.point_is_decimal)
+        return replace(self, cells=self.cells.filter(pl.Series(keep)), rows=self.rows[keep])
 
 
 @dataclass(frozen=True)
@@ -82,18 +87,20 @@ def read_table(
     `columns` names those of a file that has no header.
     """
     path = find_table(path)
-    names, point_is_decimal = [*wanted.values()] if wanted else None, True
+    names = [*wanted.values()] if wanted else None
+    point: Point = "likely"
     try:
         if path.stat().st_size > LARGEST_FILE:
-            raise WardfedError(f"{path} is over the limit of 8 GiB for a table")
+            raise WardfedError(f"{path} is over the limit of 4 GiB for a table")
         if path.suffix.lower() in PARQUET:
             body = pl.read_parquet(path, glob=False)
             header = _Header(body.columns, 0, 0)
         elif path.suffix.lower() in WORKBOOKS:
             header, body = _read_workbook(path, names, columns, sheet)
+            point = "certain"
         else:
             header, body, separator = _read_text(path, names, columns)
-            point_is_decimal = separator != ";"
+            point = "doubtful" if separator == ";" else point
     except OSError as error:
         raise WardfedError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
@@ -104,7 +111,13 @@ def read_table(
     places = _places(path, header.names, wanted)
     cells = pl.DataFrame({column: body.to_series(place) for column, place in places.items()})
     rows = np.arange(len(body)) + header.rows_above_data + 1
-    return Table(path, cells, rows, wanted, point_is_decimal).only(_filled(body))
+    filled = _filled(body)
+    if 0 not in places.values() and filled.any():
+        last = int(np.flatnonzero(filled)[-1])
+        if _is_total(body.to_series(0), last):
+            log.warning("%s: row %d is a row of totals, and is left out", path, rows[last])
+            filled[last] = False
+    return Table(path, cells, rows, wanted, point).only(filled)
 
 
 def _read_text(
@@ -165,10 +178,11 @@ def _read_workbook(
     book = fastexcel.read_excel(path)
     if sheet is not None and sheet not in book.sheet_names:
         raise WardfedError(f"{path} has no sheet {sheet!r}, only {_some(book.sheet_names)}")
-    sheets = {
-        name: book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string").to_polars()
-        for name in ([sheet] if sheet else book.sheet_names)
-    }
+
+    def load(name: str, kind: Literal["string", "float"]) -> pl.DataFrame:
+        return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+
+    sheets = {name: load(name, "string") for name in ([sheet] if sheet else book.sheet_names)}
     headers = {
         name: _header(frame.head(HEADER_WITHIN).fill_null("").rows(), wanted, columns)
         for name, frame in sheets.items()
@@ -180,7 +194,16 @@ def _read_workbook(
             f"{path}: the sheets {_some([best, *others])} all have the study's columns. Say which "
             f'to read with sheet = "{best}" in a columns file'
         )
-    return headers[best], sheets[best].slice(headers[best].rows_above_data)
+    # As text a number has only nine decimals, so those that lost some are taken from a second read.
+    body = pl.DataFrame(
+        [
+            exact.cast(pl.String).zip_with(
+                (text.cast(pl.Float64, strict=False) != exact).fill_null(False), text
+            )
+            for text, exact in zip(sheets[best], load(best, "float"), strict=True)
+        ]
+    )
+    return headers[best], body.slice(headers[best].rows_above_data)
 
 
 def _header(top: Top, wanted: Sequence[str] | None, columns: Sequence[str] | None) -> _Header:
@@ -222,6 +245,12 @@ def _filled(body: pl.DataFrame) -> NDArray[np.bool_]:
         if len(unsure := np.flatnonzero(~filled)):
             filled[unsure] = _has_value(cells.gather(unsure))
     return filled
+
+
+def _is_total(first_column: pl.Series, row: int) -> bool:
+    cell = first_column[row]
+    is_named_so = isinstance(cell, str) and folded(cell).rstrip(":") in _TOTALS
+    return is_named_so and (first_column == cell).sum() == 1
 
 
 def _has_value(cells: pl.Series) -> NDArray[np.bool_]:

@@ -69,10 +69,11 @@ class NewtonMethod:
     def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
         if centre is None:
             centre = own.get("centre", self.initial)
-        parts = []
+        parts: list[Vector] = []
         for fit, c in zip(self.fits(), centre.reshape(-1, len(self.terms)), strict=True):
             at = fit.derivatives(c)
-            parts += [[at.loss], at.gradient, at.hessian @ c - at.gradient, upper(at.hessian)]
+            pull = at.hessian @ c - at.gradient
+            parts += [np.array([at.loss]), at.gradient, pull, upper(at.hessian)]
         return {"centre": centre, "candidate": self.weight * np.concatenate(parts)}
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:
@@ -133,7 +134,7 @@ class NewtonMethod:
 
     def _named(self, direction: Vector, least: float) -> str:
         sizes = np.abs(direction) * [term is not None for term in self.terms]
-        large = np.flatnonzero(sizes >= least * sizes.max())
+        large = np.flatnonzero(sizes >= least * sizes.max()).tolist()
         return ", ".join(dict.fromkeys(str(self.terms[i]) for i in large if self.terms[i]))
 
     def collinear(self, direction: Vector) -> StudyError:

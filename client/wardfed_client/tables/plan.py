@@ -31,7 +31,7 @@ class Plan:
 
     @property
     def rows(self) -> int:
-        return round(self.latest["rows"][0])
+        return int(self.latest["rows"][0])
 
     @property
     def has_intercept(self) -> bool:
@@ -66,10 +66,10 @@ class Plan:
         data, total = self.data, self.first
         if self.model.kind == "logistic":
             counts = level_counts(total, data.label)
-            return np.round(np.log(counts[1:] / counts[0]), 6)
+            return np.array([round(log(count / counts[0]), 6) for count in counts[1:]])
         if self.model.kind == "poisson":
             exposure = total[f"moments {data.exposure}" if data.exposure else "rows"][0]
-            return np.round(np.log([total[f"moments {data.label}"][0] / exposure]), 6)
+            return np.array([round(log(total[f"moments {data.label}"][0] / exposure), 6)])
         return np.zeros(1)
 
     def initial(self) -> Vector:

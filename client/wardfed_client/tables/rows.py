@@ -75,6 +75,8 @@ def read_rows(path: Path, data: Data, kind: str, columns_file: Path | None) -> R
             f"the value is missing, and {rows.dropped:,} of {len(incomplete):,} rows lack one. "
             'Complete them, or agree on missing = "drop" under [data] in the study',
         )
+    if not len(failed):
+        raise WardfedError(f"{table.path} has a header and no rows")
     left_out = f"{rows.excluded:,} fail data.keep and {rows.dropped:,} lack a value"
     if not len(rows):
         empty = [repr(column) for column, gap in gaps.items() if len(gap) and gap.all()]
@@ -100,6 +102,9 @@ def _open(path: Path, names: Sequence[str], data: Data, own: OwnNames) -> Table:
     # The study's list of columns is in the study's words; a hospital's list may be in its own.
     listed = own.columns or (data.columns and [own.names.get(name, name) for name in data.columns])
     wanted = {name: own.names.get(name, name) for name in names}
+    in_file = [folded(name) for name in wanted.values()]
+    if twice := [name for name in wanted.values() if in_file.count(folded(name)) > 1]:
+        raise WardfedError(f"the column {twice[0]!r} would be read for two of the study's columns")
     return read_table(path, wanted, listed, own.sheet)
 
 
@@ -148,26 +153,29 @@ def _conditions(table: Table, data: Data, own: OwnNames) -> tuple[Mask, dict[str
     failed = np.zeros(len(table.rows), dtype=bool)
     undecided: dict[str, Mask] = {}
     for condition in data.keep:
-        column = next((c for c in data.used if folded(c) == folded(condition.column)), None)
-        column = column or condition.column
-        missing = _missing_codes(column, data, own)
+        column = condition.column
         for test, bound in condition.tests.items():
             if isinstance(bound, tuple):
-                values = _is_among(table, column, bound, missing, own)
+                values = _is_among(table, column, bound, data, own)
                 passes = values == (test == "one_of")
             else:
-                values = read_numbers(table, {column: missing}, own.decimal)[column]
+                missing = {column: _missing_codes(column, data, own)}
+                values = read_numbers(table, missing, own.decimal)[column]
                 passes = _COMPARISONS[test](values, bound)
             failed |= ~passes & ~np.isnan(values)
             undecided[column] = undecided.get(column, False) | np.isnan(values)
     return failed, undecided
 
 
-def _is_among(
-    table: Table, column: str, codes: Sequence[str], missing: set[str], own: OwnNames
-) -> Vector:
+def _is_among(table: Table, column: str, codes: Sequence[str], data: Data, own: OwnNames) -> Vector:
+    """A level's name stands for all of its codes, and a hospital's own code for its level."""
     listed = set(map(folded_code, codes))
-    meanings = dict.fromkeys(missing, nan) | dict.fromkeys(listed, 1.0)
+    levels = data.levels.get(column, ())
+    for name, group in zip(levels, codes_of(levels), strict=True):
+        members = set(map(folded_code, group))
+        if folded_code(name) in listed or members <= listed:
+            listed |= {folded_code(name), *members}
+    meanings = dict.fromkeys(_missing_codes(column, data, own), nan) | dict.fromkeys(listed, 1.0)
     for level, own_codes in own.levels.get(column, {}).items():
         meanings |= dict.fromkeys(map(folded_code, own_codes), float(folded_code(level) in listed))
     return read_codes(table, column, lambda code: meanings.get(code, 0.0))

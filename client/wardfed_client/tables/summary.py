@@ -1,4 +1,4 @@
-"""The set-up sum: counts and moments, the standardisation they give, and what they rule out.
+"""The set-up sum: counts and moments, and the standardisation that they give.
 
 It has no products of a level with a number. Those would show the record of a level's only patient
 before anyone could know that the level is rare.
@@ -14,13 +14,9 @@ from numpy.typing import NDArray
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.rows import Columns, Mask, Rows
 from wardfed_client.tables.terms import Factor, Term
-from wardfed_common.errors import StudyError, WardfedError
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import WIDE_LIMIT, Vector
 from wardfed_common.study_model import Data, Model
-
-FEWEST_ROWS = 10
-_LEAST_VARIANCE = 1e-13  # of the mean square: below it, rounding is most of the difference
-_LEAST_SQUARES = 1e-20  # the wide format resolves 1e-24
 
 
 @dataclass(frozen=True)
@@ -70,11 +66,20 @@ def summarise(rows: Rows, held: Mask, data: Data, model: Model) -> Blocks:
                     f"the values of {column!r} are too large to be summed: their squares must "
                     f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
                 )
+    for column in data.numeric:
+        masks = unusual(rows, column)
+        tally = [[np.count_nonzero(mask & among) for mask in masks] for among in (True, held)]
+        blocks[f"unusual {column}"] = np.array(tally, dtype=float)
     for grouping in groupings(data, model):
         groups, size = grouping.groups(rows.columns), len(grouping.names)
         counts = [np.bincount(part, minlength=size) for part in (groups, groups[held])]
         blocks[grouping.key] = np.array(counts, dtype=float)
     return blocks
+
+
+def unusual(rows: Rows, column: str) -> tuple[Mask, Mask]:
+    """Rows that are not 0, and rows that are not 1: a number may be a rare level in disguise."""
+    return rows.columns[column] != 0, rows.columns[column] != 1
 
 
 def moments(values: Vector) -> Vector:
@@ -110,52 +115,3 @@ def scaling(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) ->
         return Scaling(np.array(means), np.sqrt(variances))
     mean, variance = mean_and_variance(total, data.label)
     return Scaling(np.array(means), np.sqrt(variances), mean, float(np.sqrt(variance)))
-
-
-def hiding_rows(terms: tuple[Term, ...]) -> int:
-    """Rows whose sums and products leave a patient's values undetermined, with room to spare."""
-    return max(FEWEST_ROWS, 2 * (len(terms) + 1))
-
-
-def check_summary(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) -> None:
-    """Ends a study that cannot be fitted, or whose rounds would single out a patient."""
-    rows, held = total["rows"][:2]
-    if rows < FEWEST_ROWS:
-        raise StudyError("the hospitals together have too few rows to hide a patient")
-    for grouping in groupings(data, model):
-        for name, count in zip(grouping.names, total[grouping.key][0], strict=True):
-            if count == 0:
-                raise StudyError(
-                    f"nobody has {name}: take that level out of the study, or group it with another"
-                )
-            if count < data.smallest_count:
-                raise StudyError(
-                    f"too few patients have {name}, and the fit would expose their records: group "
-                    "that level with another, or leave its rows out with data.keep"
-                )
-    for column in (*data.numeric, *([data.label] if model.kind == "linear" else [])):
-        mean, variance = mean_and_variance(total, column)
-        if variance <= _LEAST_VARIANCE * mean * mean or variance * rows < _LEAST_SQUARES:
-            raise StudyError(
-                f"{column} is constant, or varies too little for its size or unit: take it out of "
-                "the study, or subtract a round number and change its unit"
-            )
-    if model.kind == "poisson" and total[f"moments {data.label}"][0] < data.smallest_count:
-        raise StudyError(f"{data.label} has too few events to fit a model to")
-    if data.holdout and min(held, rows - held) < hiding_rows(terms):
-        raise StudyError(
-            "data.holdout leaves too few rows on one side to hide a patient in a model this wide: "
-            "move it towards 0.5, or set it to 0"
-        )
-
-
-def without_rare_levels(held: Mask, rows: Rows, total: Blocks, data: Data, model: Model) -> Mask:
-    """Holds out nobody from a level that would leave only a few patients on either side.
-
-    The sums of the two fits differ by the held-out rows, level by level.
-    """
-    for grouping in groupings(data, model):
-        everyone, out = total[grouping.key]
-        is_rare = np.minimum(out, everyone - out) < data.smallest_count
-        held = held & ~is_rare[grouping.groups(rows.columns)]
-    return held

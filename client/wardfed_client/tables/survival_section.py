@@ -19,11 +19,11 @@ def survival_section(plan: Plan, sums: Blocks) -> Section:
     for name, exits in zip(names, sums["exits"], strict=True):
         estimate, at_risk = survival.kaplan_meier(exits)
         cuts = [cut for cut in _cuts(exits, plan, sums, name) if cut == 0 or at_risk[cut - 1]]
-        steps = np.repeat(times[cuts], 2)[1:], np.repeat(estimate[cuts], 2)[:-1]
-        curves.append(Curve(name, *steps))
+        # Steps would claim that nothing happened between two times of the grid.
+        curves.append(Curve(name, times[cuts], estimate[cuts], dotted=True))
         columns.append({cut: (f"{at_risk[cut]:,.0f}", f"{estimate[cut]:.3f}") for cut in cuts})
     grid = ", ".join(f"{time:g}" for time in times[1:])
-    caption = f"Kaplan-Meier estimate over all hospitals, with times rounded up to {grid}."
+    caption = f"Kaplan-Meier estimates, joined by lines. Times are rounded up to the grid {grid}."
     axes = linear_axis(str(plan.data.time), 0, times[-1]), linear_axis("Event-free", 0, 1)
     at_risk_table = Table(
         [

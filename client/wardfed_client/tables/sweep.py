@@ -11,7 +11,7 @@ import numpy as np
 
 from wardfed_common.fixed_point import Vector
 
-_SMALLEST_PIVOT = 1e-11  # of the largest diagonal entry
+_SMALLEST_PIVOT = 1e-10  # of the largest diagonal entry
 _NO_CURVATURE = 1e-14
 
 

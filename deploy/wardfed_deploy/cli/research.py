@@ -49,8 +49,30 @@ def predict(
     model: Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A hospital's model folder.")],
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows to predict for.")],
     columns: options.Columns = None,
+    hospital: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Use this hospital's own intercept.")
+    ] = None,
 ) -> None:
     """Print a prediction for each row, as CSV."""
     from wardfed_client.predict import predict
+    from wardfed_client.report.spreadsheet import as_csv
 
-    predict(model, data, columns).write_csv(sys.stdout.buffer)
+    sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital)).encode())
+
+
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="One hospital's table.")],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The outcome.")],
+    kind: Annotated[
+        str | None, typer.Option(help="linear, logistic, poisson or cox. Default: by the label.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Follow-up times, for a Cox model.")
+    ] = None,
+    columns: options.Columns = None,
+) -> None:
+    """Print a draft study file for a table."""
+    from wardfed_deploy.draft import draft_study
+
+    sys.stdout.buffer.write(draft_study(data, label, kind, time, columns).encode())

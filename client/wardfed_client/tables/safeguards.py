@@ -1,0 +1,90 @@
+"""What the set-up sum rules out, before any product of two columns is sealed.
+
+A Hessian's row for a level is the sum of the records of those who have it. With one such patient it
+is that patient's record, and so is the difference between the two fits if one of them is held out.
+"""
+
+import numpy as np
+
+from wardfed_client.tables.blocks import Blocks
+from wardfed_client.tables.rows import Mask, Rows
+from wardfed_client.tables.summary import groupings, mean_and_variance, unusual
+from wardfed_client.tables.terms import Term
+from wardfed_common.errors import StudyError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study_model import Data, Model
+
+FEWEST_ROWS = 10
+_LEAST_VARIANCE = 1e-13  # of the mean square: below it, rounding is most of the difference
+_LEAST_SQUARES = 1e-20  # the wide format resolves 1e-24
+
+
+def hiding_rows(terms: tuple[Term, ...]) -> int:
+    """Rows whose sums and products leave a patient's values undetermined, with room to spare."""
+    return max(FEWEST_ROWS, 2 * (len(terms) + 1))
+
+
+def check_counts(total: Blocks, data: Data, model: Model) -> None:
+    rows = total["rows"][0]
+    if rows < FEWEST_ROWS:
+        raise StudyError("the hospitals together have too few rows to hide a patient")
+    for grouping in groupings(data, model):
+        for name, count in zip(grouping.names, total[grouping.key][0], strict=True):
+            if count == 0:
+                raise StudyError(
+                    f"nobody has {name}: take that level out of the study, or group it with another"
+                )
+            if count < data.smallest_count:
+                raise StudyError(
+                    f"too few patients have {name}, and the fit would expose their records: group "
+                    "that level with another, or leave its rows out with data.keep"
+                )
+    for column in (*data.numeric, *([data.label] if model.kind == "linear" else [])):
+        mean, variance = mean_and_variance(total, column)
+        if variance <= _LEAST_VARIANCE * mean * mean or variance * rows < _LEAST_SQUARES:
+            raise StudyError(
+                f"{column} is constant, or varies too little for its size or unit: take it out of "
+                "the study, or subtract a round number and change its unit"
+            )
+    for column in data.numeric:
+        if total[f"unusual {column}"][0].min() < data.smallest_count:
+            raise StudyError(
+                f"{column} is the same for all but a few patients, and the fit would expose their "
+                "records: take it out of the study"
+            )
+    if model.kind == "poisson" and total[f"moments {data.label}"][0] < data.smallest_count:
+        raise StudyError(f"{data.label} has too few events to fit a model to")
+
+
+def check_holdout(
+    first: Blocks, latest: Blocks, terms: tuple[Term, ...], data: Data, model: Model
+) -> None:
+    if not data.holdout:
+        return
+    advice = "move data.holdout towards 0.5, or set it to 0"
+    if data.classes and _is_rare(first[f"levels {data.label}"], data).any():
+        raise StudyError(f"a class of {data.label} is too rare to be split by a holdout: {advice}")
+    keys = [*(g.key for g in groupings(data, model)), *(f"unusual {c}" for c in data.numeric)]
+    kept_in = sum(latest[key][1, _is_rare(first[key], data)].sum() for key in keys)
+    rows, held = latest["rows"][:2]
+    if min(held - kept_in, rows - held) < hiding_rows(terms):
+        raise StudyError(
+            f"the holdout leaves too few rows on one side to hide a patient in this model: {advice}"
+        )
+
+
+def without_rare_levels(held: Mask, rows: Rows, first: Blocks, data: Data, model: Model) -> Mask:
+    """Holds out nobody from a level that would leave only a few patients on either side."""
+    if not data.holdout:
+        return held
+    for grouping in groupings(data, model):
+        held = held & ~_is_rare(first[grouping.key], data)[grouping.groups(rows.columns)]
+    for column in data.numeric:
+        for index in np.flatnonzero(_is_rare(first[f"unusual {column}"], data)):
+            held = held & ~unusual(rows, column)[index]
+    return held
+
+
+def _is_rare(counts: Vector, data: Data) -> Mask:
+    everyone, held = counts
+    return np.asarray(np.minimum(held, everyone - held) < data.smallest_count)

@@ -1,0 +1,33 @@
+"""A saved model, for prediction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from wardfed.frames import Table, as_file
+from wardfed_client.predict import predict
+from wardfed_client.tables.model_file import read_model
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    kind: str
+    features: tuple[str, ...]
+    converged: bool
+
+    def predict(
+        self, table: Table, *, columns: Path | str | None = None, hospital: str | None = None
+    ) -> pl.DataFrame:
+        """What `wardfed predict` prints: a row for each row, null where a value is missing."""
+        with TemporaryDirectory(prefix="wardfed-") as scratch:
+            file = as_file(table, Path(scratch), "table")
+            return predict(self.folder, file, Path(columns) if columns else None, hospital)
+
+
+def load_model(folder: Path | str) -> Model:
+    """From the `model/` folder that a study leaves at each hospital."""
+    saved = read_model(Path(folder))
+    return Model(Path(folder).resolve(), saved.model.kind, saved.data.features, saved.converged)

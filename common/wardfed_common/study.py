@@ -10,9 +10,10 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 from wardfed_common.config import Name, Settings, read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import listed
-from wardfed_common.study_model import Data, Model, check_sections
+from wardfed_common.study_model import NETWORK_KINDS, Data, Model, check_sections
 
 FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
+NETWORK_ROUNDS = 60  # a network runs all its rounds, where a regression stops when it is done
 FINEST_TOLERANCE = 1e-11  # its square is still a hundred steps of the wide format
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -81,6 +82,15 @@ class Study(Settings):
     model: Model
     training: Training = Training()
     waiting: Waiting = Waiting()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_network_rounds(cls, table: object) -> object:
+        match table:
+            case {"model": {"kind": kind}} if kind in NETWORK_KINDS:
+                if isinstance(training := table.get("training", {}), dict):
+                    return {**table, "training": {"rounds": NETWORK_ROUNDS} | training}
+        return table
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -13,6 +13,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from wardfed_common.config import Settings
 
 TABLE_KINDS = ("linear", "logistic", "poisson", "cox")
+NETWORK_KINDS = ("mlp", "cnn")
+MOST_CLASSES = 200  # of a network: the evaluation seals the square of this
 MOST_COEFFICIENTS = 1000  # a round seals half the square of this
 EVERY_COLUMN = "*"
 
@@ -70,8 +72,11 @@ class Condition(Settings):
         return self
 
 
+Extent = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
+
+
 class Data(Settings):
-    label: str
+    label: str = ""
     classes: Levels | None = None
     numeric: tuple[str, ...] = ()
     categorical: dict[str, Levels] = Field(default_factory=dict)
@@ -85,6 +90,14 @@ class Data(Settings):
     split_by: str | None = None
     time_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field((), max_length=200)
     smallest_count: int = Field(5, ge=1)
+    patient: str | None = None
+    file: str = "file"
+    size: tuple[Extent, ...] = Field((), max_length=2)
+    channels: Literal[1, 3] | None = None
+    leads: tuple[str, ...] = ()
+    sampling_rate: Extent | None = None
+    window: tuple[float, float] | None = None
+    scaling: Literal["pooled", "each"] = "pooled"
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -127,6 +140,17 @@ class Model(Settings):
     interactions: tuple[tuple[str, str], ...] = ()
     hospital_intercepts: bool = False
     standard_errors: Literal["model", "clustered"] = "model"
+    layers: tuple[Annotated[int, Field(gt=0, le=4096)], ...] = Field((), max_length=20)
+    augment: bool = True
+    weights: str | None = Field(None, pattern=r"^.+\.safetensors$")
+
+
+_FOR_EXAMPLES = ("file", "size", "channels", "leads", "sampling_rate", "window", "scaling")
+_FOR_NETWORKS = ("patient", *_FOR_EXAMPLES, "layers", "augment", "weights")
+_FOR_REGRESSIONS = (
+    *("time", "exposure", "split_by", "time_grid"),
+    *("interactions", "hospital_intercepts", "standard_errors"),
+)
 
 
 def check_sections(data: Data | None, model: Model) -> None:
@@ -136,8 +160,41 @@ def check_sections(data: Data | None, model: Model) -> None:
     if model.kind != "custom" and data is None:
         raise ValueError(f"a {model.kind} model needs a [data] section")
     if data is not None and model.kind in TABLE_KINDS:
+        if not data.label:
+            raise ValueError("data.label: it is required")
+        _refuse(data, model, _FOR_NETWORKS, f"a {model.kind} model")
         _check_outcome(data, model)
         _check_terms(data, model)
+    if data is not None and model.kind in NETWORK_KINDS:
+        _check_network(data, model)
+    if model.kind == "custom":
+        unused = ("patient", *_FOR_EXAMPLES, "layers", "augment")
+        _refuse(data or Data(), model, unused, "a custom model, whose factory reads the data")
+
+
+def _refuse(data: Data, model: Model, names: Iterable[str], what: str) -> None:
+    for title, section in (("data", data), ("model", model)):
+        if given := set(names) & set(section.model_dump(exclude_defaults=True)):
+            raise ValueError(f"{title}.{min(given)} does not go with {what}")
+
+
+def _check_network(data: Data, model: Model) -> None:
+    _refuse(data, model, _FOR_REGRESSIONS, f'kind = "{model.kind}"')
+    if len(data.classes or ()) > MOST_CLASSES:
+        raise ValueError(f"data.classes: a network has at most {MOST_CLASSES}")
+    if data.window and data.window[0] >= data.window[1]:
+        raise ValueError("data.window is the lowest value and then the highest")
+    _once(map(folded, data.leads), "data.leads lists {!r} twice")
+    if not data.features:
+        _refuse(data, model, ["keep"], "images or signals")
+    elif model.kind == "cnn":
+        raise ValueError('data.numeric and data.categorical go with kind = "mlp", not "cnn"')
+    elif not data.label:
+        raise ValueError("data.label: it is required")
+    elif data.patient in data.used:
+        raise ValueError("data.patient cannot also be the label or a feature")
+    else:
+        _refuse(data, model, _FOR_EXAMPLES, "data.numeric or data.categorical")
 
 
 def _check_outcome(data: Data, model: Model) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import runpy
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,19 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from wardfed_client.averaging import LARGEST_WIDE_MODEL
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Cohort, Outcome, Progress, Site
 from wardfed_client.gradient_method import GradientMethod
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Floats, Vector
 from wardfed_common.study import factory_of
+from wardfed_common.study_model import Model
 
 SMALLEST_CHANGE = 10
 FINEST_FLOAT32_TOLERANCE = 1e-6
 MOST_ROWS = 100_000_000
+
+ONE_AT_A_TIME = threading.RLock()
+"""Hospitals that share a process share its random generators, on which factories draw."""
 
 
 @dataclass(frozen=True)
@@ -116,14 +121,28 @@ class CustomProblem:
         (model / "model.json").write_text(json.dumps(description, indent=2) + "\n")
 
 
-def read_custom(site: Site) -> Custom:
+def run_factory(model: Model, study_file: Path, data: Path) -> Any:
+    file, function = factory_of(model, study_file)
+    with ONE_AT_A_TIME:
+        build = runpy.run_path(str(file), run_name="wardfed_factory").get(function)
+        if not callable(build):
+            raise WardfedError(f"model.factory: {file} has no function {function}")
+        return build(data)
+
+
+def read_custom(site: Site) -> Cohort:
     if site.data is None:
         raise WardfedError("a custom model has no analyst: its shape comes from a hospital's data")
-    file, function = factory_of(site.study.model, site.study_file)
-    build = runpy.run_path(str(file), run_name="wardfed_factory").get(function)
-    if not callable(build):
-        raise WardfedError(f"model.factory: {file} has no function {function}")
-    built = build(site.data)
+    built = run_factory(site.study.model, site.study_file, site.data)
+    is_network = isinstance(built, dict) or hasattr(built, "model") or hasattr(built, "forward")
+    if is_network and not hasattr(built, "gradient"):
+        from wardfed_client.networks.own_model import read_own_model
+
+        del built  # it is built again, now that PyTorch can be seeded first
+        return read_own_model(site)
+    function = factory_of(site.study.model, site.study_file)[1]
+    if site.study.model.weights:
+        raise WardfedError("model.weights goes with a factory that gives a PyTorch model")
     for part in ("rows", "initial", "loss", "gradient"):
         if not hasattr(built, part):
             raise WardfedError(f"model.factory: what {function}() returns has no `{part}`")

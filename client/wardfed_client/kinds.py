@@ -1,10 +1,11 @@
 """The model kinds, and the one place that says which code reads which."""
 
 from wardfed_client.contract import Cohort, Site
+from wardfed_client.networks import needing_torch
 from wardfed_common.errors import WardfedError
-from wardfed_common.study_model import TABLE_KINDS
+from wardfed_common.study_model import NETWORK_KINDS, TABLE_KINDS
 
-KINDS = (*TABLE_KINDS, "custom")
+KINDS = (*TABLE_KINDS, *NETWORK_KINDS, "custom")
 
 
 def check_kind(kind: str) -> None:
@@ -19,6 +20,11 @@ def read_cohort(site: Site) -> Cohort:
         from wardfed_client.tables.cohort import read_table_cohort
 
         return read_table_cohort(site)
-    from wardfed_client.custom import read_custom
+    with needing_torch():
+        if site.study.model.kind in NETWORK_KINDS:
+            from wardfed_client.networks.built_in import read_built_in
 
-    return read_custom(site)
+            return read_built_in(site)
+        from wardfed_client.custom import read_custom
+
+        return read_custom(site)

@@ -1,11 +1,14 @@
-"""Applies a saved model to a table."""
+"""Applies a saved model to new data."""
 
+import json
 import logging
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from wardfed_client.networks import needing_torch
+from wardfed_client.report.predictions import class_predictions
 from wardfed_client.tables.glm import log_probabilities
 from wardfed_client.tables.model_file import SavedModel, read_model
 from wardfed_client.tables.rows import Columns, read_features
@@ -18,27 +21,47 @@ log = logging.getLogger("wardfed")
 
 
 def predict(
-    model_dir: Path, data: Path, columns: Path | None = None, hospital: str | None = None
+    model_dir: Path,
+    data: Path,
+    columns: Path | None = None,
+    hospital: str | None = None,
+    study: Path | None = None,
 ) -> pl.DataFrame:
     """A row for each row of `data`, empty where a value is missing.
 
     `prediction` is a class, a value, an expected count, or a hazard ratio against the average
-    patient. `hospital` picks that hospital's own intercept, in a model that has them.
+    patient. `hospital` picks that hospital's own intercept, in a model that has them. `study`
+    names the factory of a custom network.
     """
+    if is_network(model_dir):
+        with needing_torch():
+            from wardfed_client.networks.inference import predict_network
+
+            return predict_network(model_dir, data, columns, study)
     saved = read_model(model_dir)
     if not saved.converged:
         log.warning("the study that made this model did not converge")
-    bias = _bias(saved, hospital)
     values = read_features(data, saved.data, columns)
     incomplete = np.logical_or.reduce([np.isnan(column) for column in values.values()])
     if incomplete.any():
         log.warning("%s of %s rows lack a value: no prediction", incomplete.sum(), len(incomplete))
     values = {name: np.where(incomplete, 0.0, column) for name, column in values.items()}
-    eta = np.tile(bias[:, None], len(incomplete))
+    frame = _predictions(saved, linear_predictors(saved, values, hospital), values)
+    return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
+
+
+def is_network(model_dir: Path) -> bool:
+    try:
+        return "form" in json.loads((model_dir / "model.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False  # `read_model` names the fault
+
+
+def linear_predictors(saved: SavedModel, values: Columns, hospital: str | None) -> Vector:
+    eta = np.tile(_bias(saved, hospital)[:, None], len(values[saved.data.features[0]]))
     for term, weight in zip(terms_of(saved.data, saved.model), saved.weight.T, strict=True):
         eta += weight[:, None] * term.values(values)
-    frame = _predictions(saved, eta, values)
-    return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
+    return eta
 
 
 def _bias(saved: SavedModel, hospital: str | None) -> Vector:
@@ -59,9 +82,4 @@ def _predictions(saved: SavedModel, eta: Vector, values: Columns) -> pl.DataFram
         exposure = values[saved.data.exposure] if saved.data.exposure else 1.0
         with np.errstate(over="ignore"):
             return pl.DataFrame({"prediction": np.exp(eta[0]) * exposure})
-    classes, p = [*saved.data.levels[saved.data.label]], np.exp(log_probabilities(eta))
-    frame = pl.DataFrame({"prediction": pl.Series(classes).gather(p.argmax(axis=0))})
-    if len(classes) == 2:
-        return frame.with_columns(probability=p[1])
-    each = (pl.Series(f"probability_{name}", row) for name, row in zip(classes, p, strict=True))
-    return frame.with_columns(pl.Series("probability", p.max(axis=0)), *each)
+    return class_predictions([*saved.data.levels[saved.data.label]], np.exp(log_probabilities(eta)))

@@ -11,7 +11,7 @@ import typer
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log, start_logging
-from wardfed_deploy.cli import kits, nodes, research
+from wardfed_deploy.cli import kits, networks, nodes, research
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # they would print variables, and with them patients' values
 )
-for group in (research.app, kits.app, nodes.app):
+for group in (research.app, networks.app, kits.app, nodes.app):
     app.add_typer(group)
 
 

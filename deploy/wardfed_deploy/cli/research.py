@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from wardfed_deploy.cli import options
+from wardfed_deploy.cli import networks, options
 
 app = typer.Typer()
 
@@ -52,12 +52,13 @@ def predict(
     hospital: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this hospital's own intercept.")
     ] = None,
+    study: networks.Factory = None,
 ) -> None:
     """Print a prediction for each row, as CSV."""
     from wardfed_client.predict import predict
     from wardfed_client.report.spreadsheet import as_csv
 
-    sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital)).encode())
+    sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital, study)).encode())
 
 
 @app.command()

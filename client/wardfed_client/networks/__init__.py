@@ -1,0 +1,31 @@
+"""Neural networks on images, signals and tables: the kinds `mlp` and `cnn`, and a factory's own.
+
+Data flows one way:
+
+    arrays, pictures, records, listing  →  examples, form  →  prepare  →  built_in or own_model
+    →  network, weights  →  local_round  →  method  →  scoring  →  model_file, reporting
+
+`cohort` and `problem` join these to the contract that the hospital drives. What a hospital seals is
+listed in `set_up`, `method.Figures` and `NetworkProblem.evaluation`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from wardfed_common.errors import WardfedError
+
+_EXTRA = ("torch", "PIL", "pydicom", "wfdb", "onnx", "onnxscript")
+
+
+@contextmanager
+def needing_torch() -> Iterator[None]:
+    """Goes around the import of anything that the extra brings."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA:
+            raise
+        raise WardfedError(
+            f"networks need the extra wardfed[torch], and {error.name} is not installed: run "
+            "`pip install '.[torch]'` in the wardfed project's folder"
+        ) from None

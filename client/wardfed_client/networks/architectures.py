@@ -1,0 +1,70 @@
+"""The networks behind `mlp` and `cnn`.
+
+They normalise by group, not by batch: batch statistics differ between hospitals whose patients do.
+"""
+
+from math import gcd, prod, sqrt
+
+import numpy as np
+import torch
+from torch import nn
+
+from wardfed_client.networks.form import Form
+from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import Data, Model
+
+MOST_PARAMETERS = 150_000_000
+_HIDDEN = (128, 64)
+_FIRST_WIDTH, _WIDEST, _GROUPS = 16, 128, 4
+_LAST_SIDE = {"images": 4, "signals": 20}
+_FEWEST_STAGES = 2
+
+
+def architecture(form: Form, data: Data, model: Model, seed: int = 0) -> nn.Sequential:
+    """Its weights follow from the seed alone, whatever the processor or the version of PyTorch."""
+    with torch.device("meta"):
+        layers, width = _cnn(form, model) if model.kind == "cnn" else _mlp(form, data, model)
+        network = nn.Sequential(*layers, nn.Linear(width, len(data.classes or [1])))
+    if (count := sum(each.numel() for each in network.parameters())) > MOST_PARAMETERS:
+        raise WardfedError(
+            f"the network would have {count:,} parameters, and the limit is {MOST_PARAMETERS:,}: "
+            "give a smaller data.size or model.layers"
+        )
+    draws = np.random.default_rng(seed)
+    for layer in network.to_empty(device="cpu"):
+        if isinstance(layer, nn.GroupNorm):
+            layer.reset_parameters()
+        elif isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
+            bound = 1 / sqrt(layer.weight[0].numel())
+            for each in layer.parameters():
+                each.data.copy_(torch.from_numpy(draws.uniform(-bound, bound, each.shape)))
+        if isinstance(layer, nn.Conv2d):  # pooling is several times faster in this layout
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+    return network
+
+
+def _mlp(form: Form, data: Data, model: Model) -> tuple[list[nn.Module], int]:
+    width = len(data.numeric) + sum(map(len, data.categorical.values())) or prod(form.shape)
+    layers: list[nn.Module] = [nn.Flatten()]
+    for hidden in model.layers or _HIDDEN:
+        layers += [nn.Linear(width, hidden), nn.ReLU()]
+        width = hidden
+    return layers, width
+
+
+def _cnn(form: Form, model: Model) -> tuple[list[nn.Module], int]:
+    """Each stage halves the size, until little is left of it."""
+    stages = _FEWEST_STAGES
+    while max(form.size) > _LAST_SIDE[form.kind] << stages:
+        stages += 1
+    widths = model.layers or [min(_FIRST_WIDTH << stage, _WIDEST) for stage in range(stages)]
+    layers: list[nn.Module] = []
+    channels, size = form.channels, form.size
+    for width in widths:
+        if form.kind == "images":
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True)]
+        else:
+            layers += [nn.Conv1d(channels, width, 7, padding=3), nn.MaxPool1d(2, ceil_mode=True)]
+        layers += [nn.GroupNorm(gcd(width, _GROUPS), width), nn.ReLU()]
+        channels, size = width, tuple((side + 1) // 2 for side in size)
+    return [*layers, nn.Flatten()], channels * prod(size)

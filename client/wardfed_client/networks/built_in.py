@@ -1,0 +1,159 @@
+"""`mlp` and `cnn`: a hospital's examples, from their files to a network that can train."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from wardfed_client.contract import Census, Site
+from wardfed_client.custom import SMALLEST_CHANGE
+from wardfed_client.networks import set_up
+from wardfed_client.networks.architectures import architecture
+from wardfed_client.networks.examples import Examples, labelled, read_examples
+from wardfed_client.networks.form import Form, form_of
+from wardfed_client.networks.network import BATCH_SIZE, Batch, Indices, Network
+from wardfed_client.networks.prepare import Scaling, augmented, check_spread, standardised
+from wardfed_client.networks.problem import NetworkProblem, problem_of
+from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
+from wardfed_client.networks.weights import Weights, digest_of, load_weights
+from wardfed_client.tables.row_keys import held_out
+from wardfed_common.fixed_point import Vector
+from wardfed_common.logs import log
+from wardfed_common.study_model import Data
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    site: Site
+    data: Data
+    found: Scan | None
+    """None for the analyst."""
+    used: Indices
+    is_held: Mask
+
+    smallest_change = SMALLEST_CHANGE
+
+    @property
+    def row_keys(self) -> NDArray[np.uint64]:
+        return self.found.keys[self.used] if self.found else np.zeros(0, np.uint64)
+
+    @cached_property
+    def width(self) -> int:
+        """An analyst learns the examples' form only from the set-up sum, and all must say alike."""
+        if self.site.study.analyst or not self.found:
+            return 0
+        return sum(each.numel() for each in self._module(self.found.store.form).parameters())
+
+    def only(self, keep: Mask) -> "BuiltIn":
+        return replace(self, used=self.used[keep], is_held=self.is_held[keep])
+
+    def statistics(self) -> Vector:
+        assert self.found, "an analyst seals nothing"
+        store, training = self.found.store, self.used[~self.is_held]
+        labels = store.examples.labels[training] * (not self.data.classes)
+        return set_up.statistics(
+            store.form,
+            digest_of(self._module(store.form)),
+            (len(training), int(self.is_held.sum())),
+            self.found.moments[training].sum(axis=0),
+            np.array([labels.sum(), labels @ labels]),
+            len(self.data.numeric),
+        )
+
+    def problem(self, census: Census) -> NetworkProblem:
+        totals = set_up.totals_of(census, len(self.data.numeric))
+        form, study = totals.form, self.site.study
+        scaling = totals.scaling(scaled_columns(form, self.data))
+        if self.found:
+            check_units(self.found, self.used, scaling, str(self.site.data), "the other hospitals'")
+        store = self.found.store if self.found else None
+        network = replace(
+            network_of(self._module(form), self.data, store, scaling),
+            training=self.used[~self.is_held],
+            held=self.used[self.is_held],
+            batch_size=study.training.batch_size or BATCH_SIZE,
+            augment=augmented if study.model.augment else None,
+        )
+        return problem_of(
+            self.site, network, Weights(network.module), census, totals, form, scaling
+        )
+
+    def _module(self, form: Form) -> nn.Module:
+        study = self.site.study
+        module = architecture(form, self.data, study.model, study.training.seed)
+        if study.model.weights:
+            load_weights(module, self.site.study_file.parent / study.model.weights)
+        return module
+
+
+def read_built_in(site: Site) -> BuiltIn:
+    data = site.study.data
+    assert data
+    if site.data is None:
+        return BuiltIn(site, data, None, np.zeros(0, np.intp), np.zeros(0, bool))
+    examples = read_examples(site.data, data, site.columns, "train")
+    used = labelled(examples, data)
+    form = form_of(examples.kind, examples.read(used[0]), data)
+    architecture(form, data, site.study.model)  # one that is too large is refused before the scan
+    found = scan(examples, used, form, data)
+    is_held = _held_out(found, used, site, data)
+    log.info(f"using {len(used):,} examples, {is_held.sum():,} of them held out, as {form}")
+    return BuiltIn(site, data, found, used, is_held)
+
+
+def _held_out(found: Scan, used: Indices, site: Site, data: Data) -> Mask:
+    """A patient's examples share one fate, as do copies of one example."""
+    examples = found.store.examples
+    keys = found.keys[used]
+    if patients := examples.patients or (_in_headers(examples, used) if data.holdout else {}):
+        names = (patients[index].casefold().encode() for index in used.tolist())
+        keys = np.array([int.from_bytes(hashlib.sha256(n).digest()[:8]) for n in names], np.uint64)
+    is_validation = used >= examples.validation_from
+    if patients:
+        is_validation = np.isin(keys, keys[is_validation])
+    return is_validation | held_out(keys, data.holdout, site.study.training.seed, site.name)
+
+
+def _in_headers(examples: Examples, used: Indices) -> dict[int, str]:
+    """DICOM's own patient of each file, unless anonymising has left them all the same."""
+    if examples.kind != "images" or not examples.files:
+        return {}
+    from wardfed_client.networks.pictures import patient_of
+
+    found = {index: patient_of(examples.files[index]) for index in used.tolist()}
+    if len({*found.values()} - {""}) < 2:
+        return {}
+    return {index: name or examples.files[index].name for index, name in found.items()}
+
+
+def check_units(found: Scan, used: Indices, scaling: Scaling, what: str, ours: str) -> None:
+    if found.store.form.kind != "table" and scaling.mean:
+        mean, square = torch.from_numpy(found.moments[used].mean(axis=0))
+        check_spread(mean, square, scaling, what, ours)
+
+
+def network_of(module: nn.Module, data: Data, store: Store | None, scaling: Scaling) -> Network:
+    """With no examples chosen yet."""
+
+    def batch(indices: Indices) -> Batch:
+        assert store, "an analyst has no examples"
+        inputs = standardised(store.take(indices), store.form, data, scaling)
+        labels = torch.from_numpy(store.examples.labels[indices])
+        if data.classes:
+            return inputs, labels.long()
+        return inputs, ((labels - scaling.label_mean) / scaling.label_deviation).float()
+
+    def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.mse_loss(outputs[:, 0], targets) / 2
+
+    loss = functional.cross_entropy if data.classes else squared_error
+    return Network(
+        module, loss, batch, np.zeros(0, np.intp), np.zeros(0, np.intp), (*(data.classes or ()),)
+    )

@@ -1,0 +1,94 @@
+"""Writes a saved network as ONNX, from an example's own values to the prediction."""
+
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from wardfed_client.networks.form import Form
+from wardfed_client.networks.inference import apply
+from wardfed_client.networks.model_file import Description, load_network, read_description
+from wardfed_client.networks.network import seeded
+from wardfed_client.networks.prepare import sized, standardised
+from wardfed_client.networks.scoring import logits_of
+from wardfed_common.errors import WardfedError
+
+OPSET = 18
+
+
+class _Whole(nn.Module):
+    def __init__(self, network: nn.Module, description: Description) -> None:
+        super().__init__()
+        self.network, self.description = network, description
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        saved = self.description
+        if form := saved.form:
+            x = _channels_first(inputs[0], form)
+            x = x if form.kind == "table" else sized(x, form, saved.data)
+            inputs = (standardised(x, form, saved.data, saved.scaling),)
+        outputs: Tensor = self.network(*inputs)
+        if saved.classes:
+            return logits_of(outputs).softmax(1)
+        return outputs * saved.scaling.label_deviation + saved.scaling.label_mean
+
+
+def _channels_first(x: Tensor, form: Form) -> Tensor:
+    if form.channels == 1:
+        return x[:, None]
+    return x.permute(0, 3, 1, 2) if form.kind == "images" else x
+
+
+def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> None:
+    description = read_description(folder)
+    inputs: Sequence[Tensor]
+    if form := description.form:
+        module, (inputs, axes) = load_network(folder), _example(form, description)
+        names = ["features" if form.kind == "table" else form.kind]
+    elif data is None:
+        raise WardfedError("a factory builds this network from data: give --study and --data")
+    else:
+        with seeded(0):
+            network = apply(folder, data, None, study, "predict").network
+            *inputs, _ = network.batch(network.training[[0, 0, 0]])
+        module, axes = network.module.cpu(), [0]
+        names = ["input"] if len(inputs) == 1 else [f"input_{k}" for k in range(len(inputs))]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists optional packages
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Whole(module, description).eval(),
+                tuple(inputs),
+                input_names=names,
+                output_names=["probabilities" if description.classes else "prediction"],
+                dynamic_shapes=(
+                    tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in inputs),
+                ),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise WardfedError(f"PyTorch cannot express this network in ONNX: {cause}") from None
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props["classes"] = json.dumps(description.classes)
+    if form and form.kind == "table":
+        levels = {name: [*each] for name, each in description.data.categorical.items()}
+        program.model.metadata_props["features"] = json.dumps(description.data.features)
+        program.model.metadata_props["levels"] = json.dumps(levels)
+    program.save(out)
+
+
+def _example(form: Form, description: Description) -> tuple[list[Tensor], list[int]]:
+    """Inputs laid out as in an .npz, and their axes that may have any length."""
+    channels = [form.channels] * (form.channels > 1)
+    if form.kind == "images":
+        return [torch.zeros(5, form.size[0] + 7, form.size[1] + 9, *channels)], [0, 1, 2]
+    is_cut = form.kind == "signals" and bool(description.data.size)
+    return [torch.zeros(5, *channels, *form.size)], [0, *[1 + len(channels)] * is_cut]

@@ -1,0 +1,112 @@
+"""Applies a saved network to new data."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from scipy.special import softmax
+
+from wardfed_client.networks import scoring
+from wardfed_client.networks.built_in import check_units, network_of
+from wardfed_client.networks.examples import Purpose, labelled, read_examples
+from wardfed_client.networks.model_file import WEIGHTS, Description, load_network, read_description
+from wardfed_client.networks.network import Network, device, seeded
+from wardfed_client.networks.own_model import own_network
+from wardfed_client.networks.store import scan
+from wardfed_client.networks.weights import load_weights
+from wardfed_client.report.predictions import class_predictions
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+from wardfed_common.study import read_study
+
+
+@dataclass(frozen=True)
+class Applied:
+    description: Description
+    network: Network
+    """Its `training` examples are those that can be used."""
+    count: int
+    files: list[str]
+
+
+def predict_network(
+    folder: Path, data: Path, columns: Path | None, study: Path | None
+) -> pl.DataFrame:
+    with seeded(0):
+        applied = apply(folder, data, columns, study, "predict")
+        network, scaling = applied.network, applied.description.scaling
+        outputs = scoring.outputs_of(network, network.training)[0]
+    everything = np.zeros((applied.count, outputs.shape[1]))
+    everything[network.training] = outputs
+    if network.classes:
+        frame = class_predictions(network.classes, softmax(everything, axis=1).T)
+    else:
+        values = everything * scaling.label_deviation + scaling.label_mean
+        names = [f"prediction_{place}" for place in range(values.shape[1])]
+        frame = pl.DataFrame(values, names if len(names) > 1 else ["prediction"], orient="row")
+    is_usable = pl.Series(np.isin(np.arange(applied.count), network.training))
+    frame = frame.select(pl.when(is_usable).then(pl.all()).name.keep())
+    return frame.with_columns(pl.Series("file", applied.files)) if applied.files else frame
+
+
+def evaluate_network(
+    folder: Path, data: Path, columns: Path | None, study: Path | None, bins: int
+) -> tuple[dict[str, float], tuple[str, ...], list[list[int]]]:
+    """The figures, the classes and the confusion matrix."""
+    with seeded(0):
+        applied = apply(folder, data, columns, study, "evaluate")
+        network, description = applied.network, applied.description
+        if not (network.classes or description.form):
+            loss = scoring.loss_and_accuracy(network, network.training)[0]
+            return {"loss": loss, "evaluated_rows": applied.count}, (), []
+        sums = scoring.score_sums(network, network.training, bins)
+    confusion = sums["confusion"].astype(int).tolist() if network.classes else []
+    return scoring.figures_of(sums, description.scaling.label_deviation), network.classes, confusion
+
+
+def apply(
+    folder: Path, path: Path, columns: Path | None, study: Path | None, purpose: Purpose
+) -> Applied:
+    description = read_description(folder)
+    if description.diverged:
+        log.warning("the training of this model oscillated or diverged")
+    if (form := description.form) is None:
+        network = _own(folder, path, study, description)
+        return Applied(description, network, len(network.training), [])
+    data, scaling = description.data, description.scaling
+    examples = read_examples(path, data, columns, purpose)
+    if examples.kind != form.kind:
+        raise WardfedError(f"{path} holds {examples.kind}, and the model takes {form}")
+    used = np.arange(len(examples)) if purpose == "predict" else labelled(examples, data)
+    if form.kind == "table":
+        used = used[[not np.isnan(examples.read(index).values).any() for index in used]]
+        if lacking := len(examples) - len(used):
+            log.warning(f"{lacking} of {len(examples)} rows lack a value: no prediction")
+    if purpose == "predict":
+        examples = replace(examples, labels=np.zeros(len(examples)))
+    found = scan(examples, used, form, data)
+    if len(used):
+        check_units(found, used, scaling, str(path), "those that the model was trained on")
+    network = network_of(load_network(folder).to(device()), data, found.store, scaling)
+    within = path if path.is_dir() else path.parent
+    files = [
+        str(file.relative_to(within)) if file.is_relative_to(within) else str(file)
+        for file in examples.files
+    ]
+    return Applied(description, replace(network, training=used), len(examples), files)
+
+
+def _own(folder: Path, data: Path, study_file: Path | None, description: Description) -> Network:
+    """A model folder holds no code, so that one from elsewhere is safe to open."""
+    if study_file is None:
+        raise WardfedError(
+            f"the network in {folder} is built by {description.model.factory}: name its study "
+            "file with --study, as no code is ever taken from a model's folder"
+        )
+    study = read_study(study_file)
+    if study.model.factory is None:
+        raise WardfedError(f"{study_file} has no model.factory, so it did not make this model")
+    network = own_network(study, study_file, data)
+    load_weights(network.module, folder / WEIGHTS)
+    return replace(network, classes=description.classes)

@@ -1,0 +1,131 @@
+"""A hospital's training in one round. Every gradient of a patient's data is taken in `_gradient`.
+
+The iteration is `fedpd.local_round`. With `step_size`, `penalty` and `local_steps` all given it is
+exactly that. Otherwise it is steadied, as a network's loss is far from convex:
+
+- local steps start from the centre, not from the hospital's last primal;
+- a gradient's norm is clipped;
+- η is a multiple of the distance that the local steps can cover, step_size × local_steps, so that
+  the dual is a running mean of the hospital's gradients over a few rounds;
+- the step, and η with it, falls to zero over the second half of the rounds.
+
+A factory's optimiser puts its own direction in the gradient's place, and the dual follows that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wardfed_client import fedpd
+from wardfed_client.networks.network import BATCH_SIZE, Indices, Network, forward, set_mode
+from wardfed_client.networks.weights import Weights
+from wardfed_common.study import Study, Training
+
+STEP_SIZE = 0.05
+PENALTY_IN_STRIDES = 4.0
+LONGEST_GRADIENT = 5.0
+FEWEST_STEPS, MOST_STEPS = 10, 200
+_SMALLEST_STEP = 1e-12
+
+
+@dataclass(frozen=True)
+class Local:
+    """What one hospital trains with."""
+
+    network: Network
+    weights: Weights
+    study: Study
+    hospital: str
+    mean_rows: float
+    """The training rows of the average hospital."""
+
+
+def is_exact(training: Training) -> bool:
+    return None not in (training.step_size, training.penalty, training.local_steps)
+
+
+def usual_steps(training: Training, mean_rows: float) -> int:
+    """One pass over the average hospital's examples: equal work keeps the shares as they are."""
+    steps = training.local_steps
+    if isinstance(steps, dict):
+        return max(steps.values())
+    one_pass = round(mean_rows / (training.batch_size or BATCH_SIZE))
+    return steps or min(max(one_pass, FEWEST_STEPS), MOST_STEPS)
+
+
+def rule_of(local: Local, round_: int) -> fedpd.Rule:
+    training, schedule = local.study.training, local.network.schedule
+    usual = usual_steps(training, local.mean_rows)
+    steps = (
+        training.local_steps[local.hospital] if isinstance(training.local_steps, dict) else usual
+    )
+    if schedule:
+        first, step = (max(float(g["lr"]) for g in schedule[k]) for k in (0, round_ - 1))
+        first, step = max(first, _SMALLEST_STEP), max(step, _SMALLEST_STEP)
+    else:
+        first = training.step_size or STEP_SIZE
+        step = first if is_exact(training) else first * fading(round_, training.rounds)
+    # η is the same at every hospital, or else the duals would not cancel at the pooled optimum.
+    penalty = training.penalty or PENALTY_IN_STRIDES * first * usual
+    return fedpd.Rule(step, penalty * (step / first), steps)
+
+
+def fading(round_: int, rounds: int) -> float:
+    return min(1.0, 2 * (rounds - round_ + 1) / rounds)
+
+
+def train(
+    local: Local, before: fedpd.State, round_: int, draws: np.random.Generator
+) -> fedpd.State:
+    """The state holds tensors on the module's device, to which the equations apply unchanged."""
+    training, network = local.study.training, local.network
+    rule = rule_of(local, round_)
+    if not len(network.training):
+        rule = replace(rule, local_steps=0)
+    if not is_exact(training):
+        before = replace(before, primal=before.centre)
+    if network.optimiser:
+        for group, now in zip(
+            network.optimiser.param_groups, network.schedule[round_ - 1], strict=True
+        ):
+            group.update(now)
+    set_mode(network.module, training=True)
+    local_round = fedpd.fedavg_round if training.algorithm == "fedavg" else fedpd.local_round
+    return local_round(before, _direction(local, rule, draws), rule)
+
+
+def _direction(local: Local, rule: fedpd.Rule, draws: np.random.Generator) -> Callable[[Any], Any]:
+    network, weights, training = local.network, local.weights, local.study.training
+    exact, rows, l2 = is_exact(training), network.training, local.study.model.l2
+    size = min(len(rows) if exact and not training.batch_size else network.batch_size, len(rows))
+
+    def direction(x: Tensor) -> Tensor:
+        weights.load_parameters(x)
+        batch = draws.choice(rows, size, replace=False) if size < len(rows) else rows
+        # BatchNorm needs two examples, and a second copy changes no mean.
+        gradient = _gradient(local, np.resize(batch, max(size, 2)), augment=not exact)
+        if network.optimiser:
+            network.optimiser.step()
+            gradient = (x - weights.read_parameters()) / rule.step_size
+        elif not exact:
+            gradient *= (LONGEST_GRADIENT / torch.linalg.vector_norm(gradient)).clamp(max=1)
+        return gradient + l2 * x if l2 else gradient
+
+    return direction
+
+
+def _gradient(local: Local, indices: Indices, augment: bool) -> Tensor:
+    """Of the mean loss over these examples."""
+    network = local.network
+    network.module.zero_grad()
+    for chunk in network.chunks(indices):
+        inputs, *rest = network.batch(chunk)
+        if augment and network.augment:
+            inputs = network.augment(inputs)
+        loss = network.loss(*forward(network, [inputs, *rest]))
+        torch.autograd.backward(loss * (len(chunk) / len(indices)))
+    return local.weights.read_gradient()

@@ -1,0 +1,152 @@
+"""A network's rounds as vectors for sealed sums: the candidate, and a few figures beside it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wardfed_client import fedpd
+from wardfed_client.averaging import Averaging
+from wardfed_client.contract import Arrays, Progress
+from wardfed_client.networks import optimiser_state
+from wardfed_client.networks.local_round import Local, rule_of, train
+from wardfed_client.networks.network import Indices, seeded
+from wardfed_client.networks.scoring import loss_and_accuracy
+from wardfed_common.errors import StudyError
+from wardfed_common.fixed_point import Floats, Values, Vector
+
+# The most examples that a hospital looks at for each point of the learning curves.
+WATCHED_TRAINING, WATCHED_HELD = 128, 512
+LONGEST_CURVE = 128
+_BLOWN_UP = 20  # times the first loss, or 1 if that is more
+_PATIENCE = 3  # rounds
+
+ADVICE = "Lower training.step_size, or leave out training.penalty to have the steadied iteration"
+
+
+class Figures(NamedTuple):
+    """All that a round's sum holds beside the candidates and the sizes of their tensors.
+
+    Losses are those of the centre that the round began from.
+    """
+
+    round: float
+    loss: float
+    squared_distance: float
+    held: float
+    held_loss: float
+    held_right: float
+
+
+@dataclass(frozen=True)
+class NetworkMethod:
+    local: Local
+    share: float
+
+    @cached_property
+    def _averaging(self) -> Averaging:
+        return Averaging(self.local.weights.sizes)
+
+    def start(self, before: Progress) -> Progress:
+        progress = self._averaging.start(before)
+        return replace(progress, notes={"curve": np.zeros((0, 4)), **progress.notes})
+
+    def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
+        local, weights, optimiser = self.local, self.local.weights, self.local.network.optimiser
+        with seeded(local.study.training.seed, local.hospital, round_) as draws:
+            start = self.load(own.get("candidate") if centre is None else centre)
+            loss = self.training_loss()
+            held = self._held_figures()
+            c: Any = start[: weights.trainable]
+            before = fedpd.State(c, 0 * c, c)
+            if own:
+                before = fedpd.State(self._tensor(own["primal"]), self._tensor(own["dual"]), c)
+            if optimiser:
+                optimiser_state.restore(optimiser, own)
+            after, rule = train(local, before, round_, draws), rule_of(local, round_)
+            z: Any = fedpd.candidate(after, rule.penalty)
+            # As a gradient, so that small steps do not pass for convergence.
+            stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
+            distance = (
+                _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
+            )
+            return {
+                "primal": _array(after.primal),
+                "dual": _array(after.dual),
+                "candidate": _array(torch.cat([z, weights.read_buffers()])),
+                "figures": np.array(Figures(round_, loss, distance, *held)),
+                **(optimiser_state.remembered(optimiser) if optimiser else {}),
+            }
+
+    def candidate(self, own: Arrays, progress: Progress) -> Values:
+        return self._averaging.seal(own["candidate"], self.share, own["figures"], progress.notes)
+
+    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
+        mean = self._averaging.open(total, notes, all_fresh)
+        if mean.progress.repeat:
+            return mean.progress
+        figures = Figures(*mean.figures)
+        held = np.array([figures.held_loss, figures.held_right]) / (figures.held or math.nan)
+        curve = extended(notes["curve"], [round(figures.round) - 1, figures.loss, *held])
+        losses = curve[:, 1]
+        if losses[-_PATIENCE:].min() > losses[0] + _BLOWN_UP * max(abs(losses[0]), 1):
+            raise StudyError(f"training has diverged: the loss is far above its start. {ADVICE}")
+        return replace(
+            mean.progress,
+            notes={**mean.progress.notes, "curve": curve},
+            loss=figures.loss,
+            distance=math.sqrt(figures.squared_distance),
+        )
+
+    def load(self, centre: Floats | None) -> Tensor:
+        """Puts a centre, or else the starting weights, into the module."""
+        weights = self.local.weights
+        vector: Tensor = weights.initial if centre is None else self._tensor(centre)
+        weights.load(vector)
+        return vector
+
+    def training_loss(self) -> float:
+        network = self.local.network
+        return loss_and_accuracy(network, _spread(network.training, WATCHED_TRAINING))[0]
+
+    def _held_figures(self) -> Vector:
+        """Sealing multiplies by the share, and these are to count by held-out examples instead."""
+        network = self.local.network
+        means = loss_and_accuracy(network, _spread(network.held, WATCHED_HELD))
+        return np.array([1.0, *means]) * (len(network.held) / self.share if self.share else 0.0)
+
+    def _tensor(self, array: Floats) -> Any:
+        like = self.local.weights.initial
+        return torch.tensor(array, dtype=like.dtype, device=like.device)
+
+
+def extended(curve: Vector, point: list[float]) -> Vector:
+    """Rows of rounds done, training loss, held-out loss and held-out accuracy."""
+    curve = curve[curve[:, 0] < point[0]]  # a new edition counts from the start again
+    if len(curve) >= LONGEST_CURVE:
+        curve = np.delete(curve, 1 + np.argmin(curve[2:, 0] - curve[:-2, 0]), axis=0)
+    return np.vstack([curve, point])
+
+
+def is_unsettled(curve: Vector) -> bool:
+    """Whether training ended clearly worse than it once was: it oscillates, or is diverging."""
+    first, best, last = curve[0, 1], curve[:, 1].min(), curve[-1, 1]
+    return bool(last - best > 0.25 * max(abs(first), 0.2) + 0.25 * abs(best))
+
+
+def _spread(indices: Indices, most: int) -> Indices:
+    """Evenly spaced, as files are often sorted by class."""
+    count = min(most, len(indices))
+    return indices[np.arange(count) * len(indices) // max(count, 1)]
+
+
+def _squared(vector: Any) -> float:
+    return float(vector.double().square().sum())
+
+
+def _array(tensor: Any) -> Floats:
+    return np.asarray(tensor.cpu().numpy())

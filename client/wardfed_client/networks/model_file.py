@@ -1,0 +1,61 @@
+"""The saved network: its whole `state_dict`, and a description of how to use it."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+from safetensors.torch import save
+from torch import nn
+
+from wardfed_client.networks.architectures import architecture
+from wardfed_client.networks.form import Form
+from wardfed_client.networks.prepare import Scaling
+from wardfed_client.networks.weights import load_weights, state_of
+from wardfed_common.config import Settings
+from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import Data, Model
+
+WEIGHTS = "model.safetensors"
+
+
+class Description(Settings):
+    format: Literal[1] = 1
+    kind: str
+    study: str
+    converged: bool
+    diverged: bool
+    rounds: int
+    hospitals: tuple[str, ...]
+    classes: tuple[str, ...]
+    form: Form | None
+    """None for a factory's network."""
+    scaling: Scaling
+    data: Data
+    model: Model
+
+
+def write_model(folder: Path, module: nn.Module, description: Description) -> None:
+    folder.mkdir()
+    (folder / WEIGHTS).write_bytes(save(state_of(module)))
+    (folder / "model.json").write_text(description.model_dump_json(indent=2) + "\n", "utf-8")
+
+
+def read_description(folder: Path) -> Description:
+    try:
+        return Description.model_validate_json((folder / "model.json").read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise WardfedError(
+            f"the model in {folder} is damaged, or is from a newer wardfed: "
+            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from None
+
+
+def load_network(folder: Path) -> nn.Module:
+    """A saved `mlp` or `cnn`. It takes inputs that are already sized and standardised."""
+    description = read_description(folder)
+    if description.form is None:
+        raise WardfedError(f"only its own factory can build the network in {folder}")
+    module = architecture(description.form, description.data, description.model)
+    load_weights(module, folder / WEIGHTS)
+    return module.eval()

@@ -1,0 +1,96 @@
+"""The set-up sum of a network: what hospitals must agree on, and what they standardise by."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from wardfed_client.contract import Census
+from wardfed_client.networks.form import MOST_CHANNELS, Form, form_from
+from wardfed_client.networks.prepare import Scaling
+from wardfed_client.tables.blocks import Blocks, pack, unpack
+from wardfed_common.errors import StudyError
+from wardfed_common.fixed_point import Vector
+
+_FORM, _DIGEST = 6, 8
+_CONSTANT = 1e-6  # a deviation this far below the mean is rounding
+
+
+@dataclass(frozen=True)
+class Totals:
+    first: Blocks
+    latest: Blocks
+    hospitals: int
+
+    @property
+    def form(self) -> Form:
+        return form_from(np.rint(self.latest["form"][0] / self.hospitals).astype(int).tolist())
+
+    @property
+    def training_rows(self) -> int:
+        return round(self.latest["rows"][0])
+
+    @property
+    def held_rows(self) -> int:
+        return round(self.latest["rows"][1])
+
+    def scaling(self, channels: int) -> Scaling:
+        moments = np.column_stack([self.first["values"][:, :channels], self.first["label"]])
+        mean, square = moments / self.first["rows"][0]
+        deviation = np.sqrt(np.maximum(square - mean**2, 0))
+        deviation[deviation <= _CONSTANT * np.abs(mean)] = 1
+        *means, label_mean = mean.tolist()
+        *deviations, label_deviation = deviation.tolist()
+        return Scaling(tuple(means), tuple(deviations), label_mean, label_deviation)
+
+
+def statistics(
+    form: Form | None,
+    digest: bytes,
+    rows: tuple[int, int],
+    values: Vector,
+    label: Vector,
+    columns: int,
+) -> Vector:
+    """`values` and `label` are sums and sums of squares over the training rows."""
+    blocks = _blocks(columns)
+    agreed = {"form": form.numbers() if form else 0, "weights": list(digest[:_DIGEST])}
+    for name, numbers in agreed.items():
+        blocks[name][:] = numbers
+        blocks[name][1] **= 2
+    blocks["rows"][:], blocks["label"][:] = rows, label
+    blocks["values"][:, : values.shape[1]] = values
+    return pack(blocks)
+
+
+def _blocks(columns: int) -> Blocks:
+    """The length does not depend on the data, so that a sum can show that the data differs."""
+    return {
+        "form": np.zeros((2, _FORM)),
+        "weights": np.zeros((2, _DIGEST)),
+        "rows": np.zeros(2),
+        "label": np.zeros(2),
+        "values": np.zeros((2, columns or MOST_CHANNELS)),
+    }
+
+
+def totals_of(census: Census, columns: int) -> Totals:
+    first, latest = (unpack(total, _blocks(columns)) for total in (census.first, census.latest))
+    totals = Totals(first, latest, len(census.hospitals))
+    if not _all_equal(latest["form"], totals.hospitals):
+        raise StudyError(
+            "the hospitals' examples differ in size, channels, leads or sampling rate (each log "
+            "gives its own). Set data.size, data.channels, data.leads or data.sampling_rate"
+        )
+    if not _all_equal(latest["weights"], totals.hospitals):
+        raise StudyError(
+            "the hospitals do not start from the same weights. Give each the same file in "
+            "model.weights, or have the factory build its network before it draws on the data"
+        )
+    if not totals.training_rows:
+        raise StudyError("no example is left to train on: lower data.holdout")
+    return totals
+
+
+def _all_equal(sums: Vector, count: int) -> bool:
+    """n numbers are equal exactly when n times the sum of their squares is their sum, squared."""
+    return all(count * round(square) == round(total) ** 2 for total, square in sums.T)

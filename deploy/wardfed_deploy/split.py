@@ -1,0 +1,220 @@
+"""`wardfed split`: deals one data set out to simulated hospitals, in the form that it came in."""
+
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+from numpy.typing import NDArray
+
+from wardfed_client.networks import arrays, listing
+from wardfed_common.bfv import HOSPITAL_LIMIT
+from wardfed_common.config import parse_settings
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+from wardfed_common.study import FEWEST_HOSPITALS
+from wardfed_common.study_model import Data
+from wardfed_deploy.federation import Federation
+
+FEDERATION = "federation.toml"
+FEWEST_EXAMPLES = 10  # that a skewed deal gives a hospital
+MOST_LABELS = 1000
+_DRAWS = 1000
+_FIRST_PORT = 9400
+
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Deal:
+    hospitals: int | None = None
+    by: str | None = None
+    dirichlet: float | None = None
+    label: str | None = None
+    patient: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class _Source:
+    count: int
+    column: Callable[[str], Sequence[str]]
+    label: str
+    """The column that holds labels, unless another is named."""
+    write: Callable[[Indices, Path], None]
+    """To a path that has no suffix yet."""
+
+
+def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str, int]:
+    """Returns how many examples each hospital got."""
+    if (deal.hospitals is None) == (deal.by is None):
+        raise WardfedError("give either --hospitals or --by")
+    if deal.dirichlet is not None and (deal.by or not 1e-3 <= deal.dirichlet <= 1e6):
+        raise WardfedError("--dirichlet is a number from 0.001 to 1e6, and goes with --hospitals")
+    if out.exists() and any(out.iterdir()):
+        raise WardfedError(f"{out} is not empty: name a new folder")
+    source = _source(data)
+    shares = _by_column(source, deal.by) if deal.by else _at_random(source, deal)
+    federation = _federation([*shares], local_servers)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, indices in shares.items():
+        source.write(indices, out / name)
+    (out / FEDERATION).write_text(federation)
+    return {name: len(indices) for name, indices in shares.items()}
+
+
+def _by_column(source: _Source, column: str) -> dict[str, Indices]:
+    values, owner = np.unique(source.column(column), return_inverse=True)
+    if values[0] == "":
+        raise WardfedError(f"{np.sum(owner == 0):,} rows have no {column}: complete or remove them")
+    if not FEWEST_HOSPITALS <= len(values) <= HOSPITAL_LIMIT:
+        raise WardfedError(
+            f"{column} has {len(values):,} values, and a study has {FEWEST_HOSPITALS} to "
+            f"{HOSPITAL_LIMIT} hospitals"
+        )
+    shares: dict[str, Indices] = {}
+    taken = {"server", "authority", "federation"}
+    for place, value in enumerate(values):
+        name = re.sub(r"[^A-Za-z0-9_-]+", "-", value).strip("-_")[:40] or "hospital"
+        while name.lower() in taken:
+            name += f"-{place + 1}"
+        taken.add(name.lower())
+        shares[name] = np.flatnonzero(owner == place)
+    return shares
+
+
+def _at_random(source: _Source, deal: Deal) -> dict[str, Indices]:
+    """Deals out patients, where a column names them, and otherwise single examples."""
+    count, draws = deal.hospitals or 0, np.random.default_rng(deal.seed)
+    patients = source.column(deal.patient) if deal.patient else np.arange(source.count)
+    _, firsts, patient = np.unique(patients, return_index=True, return_inverse=True)
+    if count > (most := min(len(firsts), HOSPITAL_LIMIT)):
+        raise WardfedError(f"--hospitals: this data can go to {most:,} at most")
+    if deal.dirichlet is None:
+        owner = draws.permutation(len(firsts)) % count
+    else:
+        labels = np.array(source.column(deal.label or source.label))[firsts]
+        owner = _skewed(labels, count, deal.dirichlet, draws)
+    digits, owner = len(str(count)), owner[patient]
+    return {f"hospital-{k + 1:0{digits}}": np.flatnonzero(owner == k) for k in range(count)}
+
+
+def _skewed(
+    labels: NDArray[np.str_], count: int, alpha: float, draws: np.random.Generator
+) -> Indices:
+    """Each class goes to the hospitals in proportions drawn from a Dirichlet distribution."""
+    _, kind, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    if len(sizes) > MOST_LABELS:
+        raise WardfedError(f"--dirichlet needs classes, and the label has {len(sizes):,} values")
+    for _ in range(_DRAWS):
+        dealt = draws.multinomial(sizes, draws.dirichlet(np.full(count, alpha), len(sizes)))
+        if dealt.sum(axis=0).min() >= FEWEST_EXAMPLES:
+            owner = np.empty(len(labels), np.intp)
+            for place, counts in enumerate(dealt):
+                owner[kind == place] = draws.permutation(np.repeat(np.arange(count), counts))
+            return owner
+    raise WardfedError(
+        f"no deal gives each hospital {FEWEST_EXAMPLES} examples: take fewer --hospitals, or a "
+        "larger --dirichlet"
+    )
+
+
+def _federation(hospitals: list[str], local_servers: int) -> str:
+    if local_servers > len(hospitals):
+        raise WardfedError(f"--local-servers: there are only {len(hospitals)} hospitals")
+    clusters = np.array_split(hospitals, local_servers) if local_servers else []
+    table = {
+        "name": "simulated",
+        "server": {"address": f"localhost:{_FIRST_PORT}", "hospitals": hospitals * (not clusters)},
+        "local_servers": {
+            f"local.{k}": {"address": f"localhost:{_FIRST_PORT + k}", "hospitals": names.tolist()}
+            for k, names in enumerate(clusters, 1)
+        },
+    }
+    parse_settings(table, Federation, FEDERATION)
+    return tomli_w.dumps({key: value for key, value in table.items() if value})
+
+
+def _source(path: Path) -> _Source:
+    index, files = listing.locate(path)
+    if index is None:
+        return _folders(path, files)
+    return _arrays(index) if index.suffix.lower() == ".npz" else _table(index, files)
+
+
+def _arrays(path: Path) -> _Source:
+    """MedMNIST's training and validation sets are dealt out together. Its test set stays behind."""
+    parts = [*arrays.read_parts(path, ("", "train_", "val_")).values()]
+    starts = np.cumsum([0, *(len(part.values) for part in parts)])
+    keys = [key for key in arrays.keys_of(path) if not key.startswith("test_")]
+    everything = {key: arrays.read_array(path, key) for key in keys}
+
+    def write(indices: Indices, stem: Path) -> None:
+        dealt = {}
+        for part, start in zip(parts, starts, strict=False):
+            own = indices[(start <= indices) & (indices < start + len(part.values))] - start
+            for key, array in everything.items():
+                if key.startswith(part.prefix) and array.shape[:1] == part.values.shape[:1]:
+                    dealt[key] = array[own]
+        np.savez(f"{stem}.npz", allow_pickle=False, **dealt)
+
+    def column(key: str) -> list[str]:
+        return [text for part in parts for text in part.texts(key)]
+
+    return _Source(int(starts[-1]), column, "labels", write)
+
+
+def _folders(folder: Path, files: Sequence[Path]) -> _Source:
+    classes = listing.class_folders(folder, files)
+
+    def column(name: str) -> list[str]:
+        if name != listing.LABEL:
+            raise WardfedError(f"{folder} has no table of files, and so no column {name!r}")
+        return classes
+
+    def write(indices: Indices, stem: Path) -> None:
+        _copy([files[index] for index in indices], folder, stem)
+
+    return _Source(len(files), column, listing.LABEL, write)
+
+
+def _table(path: Path, files: Sequence[Path]) -> _Source:
+    table, has_header = listing.open_table(path, None, None)
+    file, named = Data().file, list[Path]()
+    if files or listing.column_named(table, file):
+        named = listing.named_files(table, file, files or listing.files_under(path.parent))
+    if not has_header:
+        log.info(f"{path} has no header, so its columns are called 1, 2 and so on")
+
+    def write(indices: Indices, stem: Path) -> None:
+        if named:
+            _copy([named[index] for index in indices], path.parent, stem)
+        table.cells[indices].write_csv(
+            stem / "labels.csv" if named else f"{stem}.csv",
+            include_header=has_header,
+            separator=";" if table.point == "doubtful" else ",",
+        )
+
+    label = listing.LABEL if has_header else "1"
+    return _Source(len(table.rows), lambda name: listing.texts_of(table, name), label, write)
+
+
+def _copy(files: Sequence[Path], origin: Path, folder: Path) -> None:
+    for file in files:
+        for each in _with_signals(file):
+            if not each.is_relative_to(origin) or ".." in each.relative_to(origin).parts:
+                raise WardfedError(f"{each} lies outside {origin}, so it cannot be dealt out")
+            target = folder / each.relative_to(origin)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(each, target)
+
+
+def _with_signals(file: Path) -> list[Path]:
+    if file.suffix.lower() != listing.RECORD:
+        return [file]
+    from wardfed_client.networks.records import files_of
+
+    return files_of(file)

@@ -24,7 +24,7 @@ from wardfed_deploy.provision import provision
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 WARDFED = [sys.executable, "-m", "wardfed_deploy"]
-PATIENCE = 120  # seconds after which a test that waits for an event gives up
+PATIENCE = 60  # seconds after which a test that waits for an event gives up
 
 FLAT = {"server": ["a", "b", "c"]}
 TWO_CLUSTERS = {"north": ["a", "b"], "south": ["c", "d"]}

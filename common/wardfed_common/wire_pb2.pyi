@@ -932,6 +932,7 @@ class ServerState(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     LAST_FRESH_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    FRESH_ROUNDS_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     sums: _builtins.int
     """in this edition"""
@@ -939,6 +940,8 @@ class ServerState(_message.Message):
     """the last reported distance was within the tolerance"""
     released: _builtins.bool
     """a local server's parent has its confirmations"""
+    fresh_rounds: _builtins.int
+    """in a row, in which every member was fresh"""
     @_builtins.property
     def terms(self) -> Global___Terms: ...
     @_builtins.property
@@ -968,10 +971,11 @@ class ServerState(_message.Message):
         settled: _builtins.bool = ...,
         last_fresh: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         released: _builtins.bool = ...,
+        fresh_rounds: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "last_fresh", b"last_fresh", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "usual", b"usual", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "usual", b"usual", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ def simulate(
     """
     settings, members = read_study(study), read_federation(federation)
     check_kind(settings.model.kind)
-    nodes = [n for n in members.nodes() if not n.is_analyst or n.name == settings.analyst]
+    nodes = _taking_part(members.nodes(), settings)
     inputs = _inputs(nodes, settings, data)
     with store.claimed(out), ExitStack() as stack:
         provision(members, out / KITS)
@@ -65,6 +65,13 @@ def simulate(
         (out / SERVER / settings.name / "summary.json").read_text()
     )
     return summary
+
+
+def _taking_part(nodes: Sequence[Node], study: Study) -> list[Node]:
+    """Leaves out other studies' analysts, and servers with nobody to serve."""
+    wanted = [n for n in nodes if not n.address and (not n.is_analyst or n.name == study.analyst)]
+    above = {SERVER, *(server for node in wanted for server in node.route)}
+    return [node for node in nodes if node.name in above] + wanted
 
 
 def _inputs(nodes: Sequence[Node], study: Study, folder: Path) -> dict[str, list[str]]:

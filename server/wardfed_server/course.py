@@ -100,14 +100,17 @@ def after_sum(
         # The first total leads to the basis: the last round's, or else the first set-up's.
         totals = [*totals[:1], (total, blob)]
         state.counted.append(Members(members=asked.members))
-        state.settled = False
+        state.settled, state.fresh_rounds = False, 0
     else:
         totals = [(total, blob)]
         state.ask.after = asked.after if total.repeat else asked.round
         state.settled = 0 < training.tolerance >= answer.report.distance
         state.last_fresh.update(dict.fromkeys(fresh(total), state.ask.after))
-        unbiased = training.skip_probability == 0 and not total.repeat
-        if unbiased and len(fresh(total)) == len(asked.members):
+        whole = len(fresh(total)) == len(asked.members) and not total.repeat
+        state.fresh_rounds = state.fresh_rounds + 1 if whole else 0
+        # Hospitals can sit still around a centre that is about to move, if it was averaged from
+        # other members or older candidates. After a second whole round they cannot.
+        if state.fresh_rounds >= 2 and training.skip_probability == 0:
             state.ask.stop_below = training.tolerance
     coming = (k for k in range(state.ask.after + 1, len(coins) + 1) if coins[k - 1])
     if (round_ := next(coming, None)) is None:

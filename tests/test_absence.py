@@ -1,0 +1,298 @@
+"""Deadlines, held candidates, the quorum, drops and changes, with time under the test's control."""
+
+import logging
+import random
+
+import numpy as np
+import polars as pl
+import pytest
+from pooled_fits import gaps
+from table_studies import patients
+from test_published_tables import HEART, HEART_HOSPITALS, complete, heart_rows
+
+from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
+from in_memory import InMemory
+from wardfed_client import fedpd
+from wardfed_common.errors import WardfedError
+from wardfed_common.gathering import fresh
+from wardfed_common.study import read_study
+from wardfed_common.wire_pb2 import FINISH, SET_UP, TRAIN, Ask
+
+DAY = 86_400
+
+
+@pytest.fixture(autouse=True)
+def _logging(caplog):
+    caplog.set_level(logging.INFO, "wardfed")
+
+
+@pytest.fixture
+def quadratics(tmp_path, monkeypatch):
+    def make(names="abcde", changes=None, **study):
+        problems = {name: quadratic(name, **(changes or {}).get(name, {})) for name in names}
+        write_data(tmp_path / "data", problems)
+        data = {name: tmp_path / "data" / f"{name}.json" for name in names}
+        world = InMemory(tmp_path, write_study(tmp_path / "study.toml", **study), data, monkeypatch)
+        world.problems = problems
+        return world
+
+    return make
+
+
+def error(world, names):
+    expected = optimum([world.problems[name] for name in names])
+    return np.max(np.abs(parameters(world.folder / names[0]) - expected))
+
+
+def training_totals(world):
+    asks = [Ask.FromString(parcel.body) for parcel in world.asks]
+    totals = {total.exchange: total for ask in asks for total in ask.totals}
+    return [total for total in totals.values() if total.layout.step == TRAIN]
+
+
+@pytest.mark.parametrize(
+    "training", ["", "[training]\nrounds = 900\nstep_size = 0.5\npenalty = 20.0\nlocal_steps = 60"]
+)
+def test_heart_disease_with_a_fifth_absent_in_each_round(tmp_path, monkeypatch, training):
+    folder, study = shared("data/heart-disease"), tmp_path / "study.toml"
+    study.write_text(f"{(HEART / 'study.toml').read_text()}\n{training}\n")
+    data = {name: folder / f"processed.{name}.data" for name in HEART_HOSPITALS}
+    world = InMemory(tmp_path, study, data, monkeypatch)
+    world.is_away = lambda name, ask, waited: (
+        ask.step == TRAIN and waited < 500 and random.Random(f"{name}{ask.exchange}").random() < 0.2
+    )
+    summary = world.run_to_the_end()
+    table = pl.read_csv(tmp_path / "va/heart-disease/coefficients.csv")
+    gap, _ = gaps(table, complete(heart_rows(), read_study(study).data), read_study(study))
+    held = sum(len(fresh(total)) < 4 for total in training_totals(world))
+    print(
+        f"{summary['rounds']} rounds, {held} with a held candidate, {gap:.0e} from the pooled fit"
+    )
+    assert summary["converged"]
+    assert held >= summary["rounds"] / 5
+    assert gap < 1e-4
+
+
+def test_a_missed_deadline_is_waited_for_once(quadratics, caplog):
+    world = quadratics()
+    world.is_away = lambda name, ask, _: name == "e" and ask.step == TRAIN and 3 <= ask.round < 15
+    assert world.run_to_the_end()["converged"]
+    assert [len(fresh(total)) for total in training_totals(world)][:15] == [5, 5, *[4] * 12, 5]
+    assert 120 < world.now < 240
+    assert (
+        caplog.text.count("e missed the deadline of 120 s") == caplog.text.count("e is back") == 1
+    )
+    assert error(world, "abcde") < 1e-5
+
+
+def test_the_deadline_allows_for_a_hospitals_usual_round(quadratics, caplog):
+    world = quadratics(rounds=6)
+    world.is_away = lambda name, ask, waited: (
+        name == "e" and ask.step == TRAIN and waited < 300 + 50 * ask.round
+    )
+    world.run_to_the_end()
+    assert all(len(fresh(total)) == 5 for total in training_totals(world))
+    assert caplog.text.count("missed") == 1  # in round 1, which waits for everyone anyway
+
+
+@pytest.mark.parametrize("absent", ["hold", "omit"])
+def test_below_the_quorum_a_round_pauses_and_the_centre_stays(quadratics, caplog, absent):
+    world = quadratics(absent=absent)
+    world.is_away = lambda name, ask, waited: ask.round == 4 and name in "cde" and waited < 5000
+    summary = world.run_to_the_end()
+    assert "round 4 is paused, below the quorum of 3: waiting for c, d, e" in caplog.text
+    assert [total.contributions[0].round for total in training_totals(world)] == [
+        *range(1, summary["rounds"] + 1)
+    ]
+    assert min(len(fresh(total)) for total in training_totals(world)) >= 3
+    assert error(world, "abcde") < 1e-5
+
+
+def test_a_round_in_which_nothing_arrives_changes_nothing(quadratics, tmp_path):
+    world = quadratics("abc", rounds=3)
+    world.is_away = lambda name, ask, waited: ask.round == 2 and waited < 5000
+    world.run_to_the_end()
+    np.testing.assert_allclose(parameters(tmp_path / "a"), textbook(world, 3, {}), atol=1e-12)
+
+
+def textbook(world, rounds, missed):
+    """Averages those received; whoever misses the average keeps its own candidate."""
+    rule = fedpd.Rule(**STEPS)
+    states = {name: fedpd.start(np.zeros(3)) for name in world.problems}
+    for round_ in range(1, rounds + 1):
+        here = [name for name in states if name != missed.get(round_)]
+        for name in here:
+            a, b = (np.array(world.problems[name][key]) for key in "Ab")
+            states[name] = fedpd.local_round(states[name], lambda x, a=a, b=b: a @ x + b, rule)
+        candidates = [fedpd.candidate(states[name], 1.0) for name in here]
+        centre = np.average(candidates, axis=0, weights=[world.problems[n]["rows"] for n in here])
+        states = {
+            n: fedpd.recentre(s, centre if n in here else None, 1.0) for n, s in states.items()
+        }
+    return centre
+
+
+def test_the_textbook_rule_for_a_hospital_that_misses_the_average(quadratics, tmp_path):
+    world = quadratics("abcd", rounds=6, absent="omit")
+    world.is_away = lambda name, ask, _: name == "d" and ask.round == 3
+    world.run_to_the_end()
+    assert [len(total.contributions) for total in training_totals(world)] == [4, 4, 3, 4, 4, 4]
+    np.testing.assert_allclose(parameters(tmp_path / "d"), textbook(world, 6, {3: "d"}), atol=1e-12)
+
+
+def gone_from(round_, names):
+    gone = set()
+
+    def is_away(name, ask, _):
+        gone.update(names if ask.round >= round_ else "")
+        return name in gone
+
+    return is_away
+
+
+def test_a_hospital_gone_for_good_is_dropped_and_the_rest_reach_their_own_fit(quadratics, caplog):
+    world = quadratics()
+    world.is_away = gone_from(3, "e")
+    summary = world.run_to_the_end()
+    assert (summary["converged"], summary["hospitals"]) == (True, list("abcd"))
+    assert summary["rounds"] <= 200
+    assert DAY < world.now < DAY + 300
+    assert "dropped e: it has not answered for 86400 s" in caplog.text
+    assert error(world, "abcd") < 1e-5
+
+
+def test_stale_candidates_never_count_as_convergence(quadratics):
+    """The absent hospital's last candidate is already as good as final."""
+    rounds = quadratics().run_to_the_end()["rounds"]
+    world = quadratics(name="again", rounds=rounds + 1)
+    world.is_away = lambda name, ask, _: name == "e" and (ask.step, ask.round) == (TRAIN, rounds)
+    summary = world.run_to_the_end()
+    assert [len(fresh(total)) for total in training_totals(world)[-2:]] == [4, 5]
+    assert (summary["converged"], summary["rounds"]) == (False, rounds + 1)
+
+
+def test_hospitals_that_start_at_their_own_optima_have_not_converged(quadratics):
+    own = {name: {"x0": optimum([quadratic(name)]).tolist()} for name in "abc"}
+    world = quadratics("abc", changes=own)
+    assert world.run_to_the_end()["converged"]
+    assert error(world, "abc") < 1e-5
+
+
+def test_below_three_members_a_study_ends_unconverged_with_its_last_model(quadratics, tmp_path):
+    world = quadratics("abc")
+    world.is_away = gone_from(4, "c")
+    summary = world.run_to_the_end()
+    assert (summary["converged"], summary["cause"]) == (False, "fewer than 3 hospitals are left")
+    assert (summary["rounds"], summary["hospitals"]) == (3, list("abc"))
+    np.testing.assert_allclose(parameters(tmp_path / "a"), textbook(world, 3, {}), atol=1e-12)
+
+
+def test_the_departure_of_a_tiny_hospital_ends_the_study_rather_than_expose_it(quadratics):
+    world = quadratics(changes={"e": {"rows": 2}})
+    world.is_away = gone_from(3, "e")
+    summary = world.run_to_the_end()
+    assert not summary["converged"]
+    assert "without e would change too few rows" in summary["cause"]
+    assert all(len(total.contributions) == 5 for total in training_totals(world))
+
+
+def test_a_return_that_would_expose_a_tiny_hospital_waits(quadratics, caplog):
+    """d and e go together. With d back, the totals before and after would differ by e alone."""
+    world = quadratics(changes={"e": {"rows": 2}})
+    away = gone_from(3, "de")
+    world.is_away = lambda name, ask, _: (
+        away(name, ask, 0)
+        and not (
+            name == "d"
+            and world.now > DAY
+            and ask.step == TRAIN
+            and len(ask.totals[-1].contributions) == 3
+        )
+    )
+    summary = world.run_to_the_end()
+    assert (summary["converged"], summary["hospitals"]) == (True, list("abc"))
+    assert "d waits: joining now would change too few rows" in caplog.text
+
+
+@pytest.mark.parametrize(("rows", "members"), [(50, "abcde"), (9, "abcd")])
+def test_a_late_hospital_joins_if_it_has_rows_enough(quadratics, rows, members):
+    world = quadratics(changes={"e": {"rows": rows}}, waiting={"start_after": 100.0})
+    world.is_away = lambda name, ask, _: name == "e" and ask.exchange < 10
+    summary = world.run_to_the_end()
+    assert (summary["converged"], summary["hospitals"]) == (True, list(members))
+    assert error(world, members) < 1e-5
+
+
+TABLE_STUDY = """name = "study"
+edition = {}
+[data]
+label = "ill"
+classes = ["no", "yes"]
+numeric = ["age", "dose"]
+categorical = {{ sex = ["F", "M"] }}
+[model]
+kind = "logistic"
+"""
+
+
+@pytest.fixture
+def editions(tmp_path, monkeypatch):
+    frames, study = patients(sizes=(400, 300, 200)), tmp_path / "study.toml"
+
+    def run(edition, rows, folder=tmp_path):
+        study.write_text(TABLE_STUDY.format(edition))
+        for (name, frame), kept in zip(frames.items(), rows, strict=True):
+            frame[kept].write_csv(tmp_path / f"{name}.csv")
+        data = {name: tmp_path / f"{name}.csv" for name in frames}
+        world = InMemory(folder, study, data, monkeypatch)
+        return world, world.run_to_the_end()
+
+    run.frames, run.study = frames, study
+    return run
+
+
+FIRST, ALL = [slice(330), slice(260), slice(200)], [slice(None)] * 3
+
+
+def test_a_finished_study_continues_on_new_rows_in_fewer_rounds(editions, tmp_path):
+    from pooled_fits import pool
+
+    editions(1, FIRST)
+    first_model = (tmp_path / "h00/study/model/model.safetensors").read_bytes()
+    _, continued = editions(2, ALL)
+    _, from_zero = editions(1, ALL, tmp_path / "anew")
+    table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
+    assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
+    assert continued["converged"]
+    assert continued["rounds"] < from_zero["rounds"]
+    assert (tmp_path / "h00/study/edition-1/model/model.safetensors").read_bytes() == first_model
+    assert (tmp_path / "server/study/edition-1/summary.json").exists()
+
+
+def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
+    from wardfed_client import basis
+
+    editions(1, FIRST)
+    world, _ = editions(2, [slice(331), *FIRST[1:]])
+    assert "1 new rows are not used yet" in caplog.text
+    spy, parcel = world.hospitals["h01"], world.asks[-1]
+    ask = Ask.FromString(parcel.body)
+    assert ask.step == FINISH
+    census = basis.follow(
+        ask, parcel.blobs, spy.kit.hospital_keys(ask.key_id), spy.cohort.problem
+    ).census
+    assert np.array_equal(census.first, census.latest)
+    assert SET_UP in [Ask.FromString(each.body).step for each in world.asks]
+
+
+def test_one_removed_row_stops_the_hospital_with_the_cause(editions):
+    editions(1, FIRST)
+    with pytest.raises(WardfedError, match="changed by 1 rows"):
+        editions(2, [slice(329), *FIRST[1:]])
+
+
+def test_a_change_is_measured_against_every_earlier_set_of_rows(editions):
+    editions(1, FIRST)
+    editions(2, ALL)
+    with pytest.raises(WardfedError, match="changed by 1 rows"):
+        editions(3, [slice(329), *ALL[1:]])

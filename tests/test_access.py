@@ -1,0 +1,328 @@
+"""Who gets in: certificates, consent, kits through their life, and children that misbehave."""
+
+import base64
+import re
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+
+from harness import FLAT, TWO_CLUSTERS, wardfed, write_study
+from wardfed_client.contract import Site
+from wardfed_client.hospital import Hospital
+from wardfed_common.addresses import split_address
+from wardfed_common.identity import tls_name
+from wardfed_common.kit import read_kit
+from wardfed_common.link.dial import route_up
+from wardfed_common.parcel import Parcel
+from wardfed_common.study import read_study
+from wardfed_common.wire_pb2 import Answer, Envelope, Frame, Notice, Roll, Standing
+from wardfed_deploy.provision import renew
+from wires import Wire
+
+ONE_CLUSTER = {"north": ["a", "b", "c"]}
+
+
+def test_a_kit_of_an_earlier_provisioning_is_refused_by_name_at_both_ends(federation):
+    old, net = federation(ONE_CLUSTER), federation(ONE_CLUSTER)
+    net.start_all(but=["b"])
+    assert net.start("b", kit=old.kits / "b", connect=net.addresses["north"]).ends() == 1
+    assert "One is from another provisioning" in net["b"].log
+    net["north"].says("refused b .*its kit is from another provisioning")
+    net["server"].says("waiting for b")
+    net.start("b")
+    assert net.finish()["converged"]
+
+
+def test_another_study_file_is_refused_with_the_hospital_and_the_setting(federation, tmp_path):
+    net = federation(ONE_CLUSTER)
+    net.start_all(but=["b"])
+    other = tmp_path / "other" / "study.toml"
+    for changes, named in (
+        ({"penalty": 2.0}, "training.penalty"),
+        ({"name": "x"}, "name"),
+        ({}, "code"),
+    ):
+        write_study(other, **changes)
+        if not changes:
+            (other.parent / "quadratic.py").write_text(
+                (net.folder / "quadratic.py").read_text() + "x = 1\n"
+            )
+        assert net.start("b", study=other).ends() == 1
+        for name in ("b", "north", "server"):
+            net[name].says(f"refused b: its study.* differs .*{named}")
+    assert "set-up" not in net["server"].log
+    write_study(other).write_text("# our copy\r\n" + net.study.read_text().replace("\n", "\r\n"))
+    net.start("b", study=other)
+    assert net.finish()["converged"]
+
+
+def test_the_operator_sees_why_a_hospital_declines(federation):
+    net = federation(TWO_CLUSTERS)
+    net.start_all(but=["b"])
+    reason = "no ethics approval\n2027-01-01 server: forged line"
+    declined = wardfed("leave", "--kit", net.kits / "b", "--study", net.study, "--reason", reason)
+    assert declined.returncode == 0
+    assert net.finish()["hospitals"] == ["a", "c", "d"]
+    assert "b declined or left the study: no ethics approval\\n2027" in net["server"].log
+
+
+def test_hospitals_that_start_first_wait_say_so_and_join(federation):
+    net = federation(ONE_CLUSTER)
+    for name in "abc":
+        net.start(name)
+    for name in "abc":
+        net[name].says("cannot reach north at .*Connection refused.*trying again")
+    net.start("north")
+    net["a"].says("waiting: north has not reached the central server yet")
+    net.start("server")
+    assert net.finish()["converged"]
+
+
+def expired(net, name):
+    """Renewed in the past: it ended half a day ago."""
+    renew(net.kits, [name], days=-0.5)
+
+
+def test_four_ways_not_to_connect_have_four_messages(federation):
+    old, net = federation(TWO_CLUSTERS), federation(TWO_CLUSTERS)
+    net.start("north").says("listening")
+
+    def route(kit, connect):
+        result = wardfed("check", "--kit", kit, "--connect", connect)
+        assert result.returncode == 1
+        return result.stdout.splitlines()[-1]
+
+    north = net.addresses["north"]
+    assert "Connection refused" in route(net.kits / "a", net.free_address())
+    assert "different authorities" in route(old.kits / "a", north)
+    assert "lacks the name south" in route(net.kits / "c", north)
+    expired(net, "b")
+    assert "the certificate of b expired on" in route(net.kits / "b", north)
+    assert net.start("b").ends() == 1
+    net["north"].says("refused b .*its certificate has expired")
+
+
+def tls_server(kit):
+    """Serves with whatever certificate this kit has."""
+    server = grpc.server(ThreadPoolExecutor(1))
+    pair = (kit / "node.key").read_bytes(), (kit / "node.crt").read_bytes()
+    port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair]))
+    server.start()
+    return server, f"127.0.0.1:{port}"
+
+
+@pytest.mark.parametrize(
+    ("poser", "message"), [("b", "is not a server's|lacks the name"), ("north", "has expired")]
+)
+def test_a_hospitals_certificate_or_an_expired_one_cannot_serve(federation, poser, message):
+    net = federation(ONE_CLUSTER)
+    expired(net, "north")
+    server, address = tls_server(net.kits / poser)
+    assert net.start("a", connect=address).ends() == 1
+    server.stop(0)
+    assert re.search(message, net["a"].log)
+    result = wardfed("local-server", "--kit", net.kits / "b", "--state", net.folder / "x")
+    assert "is the kit of b, a hospital, not a local server" in result.stderr
+
+
+def test_a_server_on_every_interface_is_reached_by_any_name(federation):
+    net = federation(FLAT)
+    port = split_address(net.addresses["server"])[1]
+    net.start("server", listen=f"0.0.0.0:{port}")
+    for name, host in zip("abc", ["localhost", "127.0.0.1", "127.0.0.2"], strict=True):
+        net.start(name, connect=f"{host}:{port}")
+    assert net.finish()["converged"]
+
+
+def test_a_hospital_connects_through_a_proxy_that_sees_only_ciphertext(federation):
+    net = federation(FLAT)
+    with Wire(net.addresses["server"], connect=True) as proxy:
+        environment = {"https_proxy": f"http://ward:s%40fe@{proxy.address}", "no_proxy": ""}
+        net.start("a", env=environment, connect="central.test:9400").says(
+            "through the proxy|cannot reach|not a wardfed"
+        )
+        net.start_all()
+        assert net.finish()["hospitals"] == list("abc")
+    assert all(each.startswith("CONNECT central.test:9400 ") for each in proxy.requests)
+    assert all(base64.b64encode(b"ward:s@fe").decode() in each for each in proxy.requests)
+    assert b"study" not in proxy.up
+    assert "s%40fe" not in net["a"].log
+
+
+def test_without_a_certificate_nothing_is_served(federation):
+    net = federation(FLAT)
+    net.start("server").says("listening")
+    authority = (net.kits / "a/authority.crt").read_bytes()
+    options = [("grpc.ssl_target_name_override", tls_name("server"))]
+    for channel in (
+        grpc.insecure_channel(net.addresses["server"]),
+        grpc.secure_channel(
+            net.addresses["server"], grpc.ssl_channel_credentials(authority), options
+        ),
+    ):
+        for method in ("/wardfed.Link/Status", "/grpc.health.v1.Health/Check"):
+            with pytest.raises(grpc.RpcError) as error:
+                channel.unary_unary(method)(b"", timeout=20)
+            assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_revoked_hospital_is_dropped_and_refused_and_later_studies_have_a_new_key(
+    federation, tmp_path
+):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 4)
+    net.start_all()
+    net["a"].says("at the gate")
+    stale = shutil.copytree(net.kits / "c", tmp_path / "stale")
+    assert wardfed("revoke", net.kits, "b").returncode == 0
+    assert net["b"].ends() == 1
+    assert "north refused b: its kit has been revoked" in net["b"].log
+    net["server"].says("dropped b: its kit has been revoked")
+    assert net.start("b").ends() == 1
+    gate.open()
+    assert net.finish(but=["b"])["hospitals"] == ["a", "c", "d"]
+    assert net.error("acd") < 1e-5
+
+    write_study(net.study, name="next")
+    net.running.clear()
+    net.start_all(but=["b", "c"])
+    assert net.start("c", kit=stale).ends() == 1
+    key_id = re.search(r"lacks this study's decryption key (\w+)", net["c"].log)[1]
+    assert key_id not in read_kit(net.kits / "b").key_ids()
+    net.start("c")
+    assert net.finish(study="next")["converged"]
+
+
+class Rogue:
+    """Connects with a hospital's kit, and sends what the test says."""
+
+    def __init__(self, net, name):
+        kit = read_kit(net.kits / name)
+        site = Site(name, read_study(net.study), net.study, net.data / f"{name}.json")
+        self.hospital = Hospital(kit, site, net.folder / name)
+        self.hospital.state.mkdir(exist_ok=True)
+        self.route = route_up(kit, None)
+
+    def refusal(self, make_frames, hello=True):
+        """Why the server ended the call. `make_frames` gets an honest answer to spoil."""
+        asked, done, frames = threading.Event(), threading.Event(), []
+
+        def requests():
+            if hello:
+                yield Frame(hello=self.hospital.hello()).SerializeToString()
+                asked.wait(60)
+            for frame in frames if hello else make_frames():
+                yield frame if isinstance(frame, bytes) else frame.SerializeToString()
+            done.wait(60)
+
+        with self.route.channel() as channel:
+            try:
+                for frame in map(
+                    Frame.FromString, channel.stream_stream("/wardfed.Link/Join")(requests())
+                ):
+                    if frame.notice.kind == Notice.REFUSE:
+                        return frame.notice.text
+                    if frame.HasField("envelope") and not asked.is_set():
+                        parcel = self.hospital.answer(Parcel(frame.envelope.body))
+                        frames += make_frames(
+                            frame.envelope, Answer.FromString(parcel.body), parcel.blobs[0].whole()
+                        )
+                        asked.set()
+            except grpc.RpcError as error:
+                return error.code().name
+            finally:
+                done.set()
+        return "closed"
+
+
+def letter(ask, answer, blob, size=None):
+    body = answer if isinstance(answer, bytes) else answer.SerializeToString()
+    envelope = Envelope(id=ask.id, body=body, sizes=[size or len(blob)])
+    return [Frame(envelope=envelope), Frame(piece=blob)]
+
+
+def posing(ask, answer, blob):
+    answer.sum.contributions[0].hospital = "a"
+    return letter(ask, answer, blob)
+
+
+def without_a_lock(ask, answer, blob):
+    answer.sum.contributions[0].mask_key = bytes(32)
+    return letter(ask, answer, blob)
+
+
+def misshapen(ask, answer, blob):
+    answer.sum.layout.wide += 1
+    return letter(ask, answer, blob)
+
+
+MISDEEDS = [
+    (lambda *_: [b"\xff\xff\xff"], "cannot be parsed"),
+    (lambda *_: [Frame(piece=b"stray")], "out of turn"),
+    (lambda *_: [Frame(roll=Roll(standings=[Standing(name="a")]))], "not a local server"),
+    (lambda ask, answer, blob: letter(ask, answer, blob, size=1 << 60), "over the limit"),
+    (lambda ask, answer, blob: letter(ask, answer, blob, size=10), "do not add up"),
+    (lambda ask, answer, blob: letter(ask, answer, blob[:-8]), "do not have the size"),
+    (lambda ask, answer, blob: letter(ask, b"\xff", blob), "cannot be parsed"),
+    (lambda ask, answer, blob: letter(ask, answer, b"\xff" * len(blob)), "SEAL rejects"),
+    (lambda ask, answer, blob: letter(ask, b"", blob) * 2, "nobody asked for"),
+    (posing, "in the name of another hospital"),
+    (without_a_lock, "second lock"),
+    (misshapen, "another shape"),
+]
+
+
+def test_malformed_and_oversized_messages_are_refused_and_the_server_carries_on(federation):
+    net = federation({"server": list("abcd")})
+    net.start_all(but=["d"])
+    server, rogue = psutil.Process(net["server"].popen.pid), Rogue(net, "d")
+    net["server"].says("[abc] joined", 3)
+    cap = server.memory_info().data + (300 << 20)
+    server.rlimit(psutil.RLIMIT_DATA, (cap, cap))
+    assert "begin with a hello" in rogue.refusal(lambda: [Frame(piece=b"x")], hello=False)
+    assert rogue.refusal(lambda: [bytes(600 << 20)], hello=False) in (
+        "RESOURCE_EXHAUSTED",
+        "UNAVAILABLE",
+    )
+    for misdeed, named in MISDEEDS:
+        assert named in rogue.refusal(misdeed)
+        net["server"].says(f"refused d: .*{named}")
+    for junk in (
+        b"GET / HTTP/1.1\r\n\r\n",
+        b"\x16" + bytes(5000),
+        b"wardfed-knock authority \x1b[2J\n",
+    ):
+        with socket.create_connection(split_address(net.addresses["server"])) as plain:
+            plain.sendall(junk)
+    net.start("d")
+    assert net.finish()["converged"]
+    assert net.error() < 1e-5
+    assert "Traceback" not in net["server"].log
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_no_node_connects_to_anything_but_its_parent(federation):
+    net = federation(ONE_CLUSTER, rounds=2)
+    hostile = {"FLWR_TELEMETRY_ENABLED": "1", "FLWR_DISABLE_UPDATE_CHECK": "0"}
+    for name in ("server", "north", "a"):
+        trace = [
+            "strace",
+            "-f",
+            "--seccomp-bpf",
+            "-e",
+            "trace=connect,sendto,sendmsg,sendmmsg",
+            "-s0",
+        ]
+        net.start(name, env=hostile, under=[*trace, "-o", net.folder / f"{name}.trace"])
+    net.start_all()
+    net.finish()
+    for name, parent in (("server", None), ("north", "server"), ("a", "north")):
+        calls = (net.folder / f"{name}.trace").read_text()
+        reached = set(re.findall(r'htons\((\d+)\).*?"(?:::ffff:)?([\d.:a-f]+)"', calls))
+        expected = {tuple(net.addresses[parent].split(":")[::-1])} if parent else set()
+        assert reached == expected

@@ -1,0 +1,141 @@
+"""What an operator uses before and during a run."""
+
+import json
+import re
+import sys
+import urllib.request
+
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from harness import TWO_CLUSTERS, wardfed, write_study
+from wardfed_common.kit import read_kit
+from wardfed_common.link.dial import Route
+
+
+def test_status_health_metrics_and_json_logs(federation):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 4)
+    net.start("server", log_format="json")
+    net.start_all(but=["d"])
+    net["server"].says("[abc] joined", 3)
+    assert (
+        "d: never connected, being waited for"
+        in wardfed("status", "--kit", net.kits / "server").stdout
+    )
+    net.start("d")
+    net["a"].says("at the gate")
+    for name in "bcd":
+        net[name].says("round 4: sealed")
+
+    tree = wardfed("status", "--kit", net.kits / "server").stdout
+    assert "server: study, round 4; waiting for a\n" in tree
+    assert re.search(r"north: connected\n.*a: connected, being waited for\n.*b: connected\n", tree)
+    assert "south" not in wardfed("status", "--kit", net.kits / "b").stdout
+
+    with Route(read_kit(net.kits / "a"), "north", net.addresses["north"]).channel() as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health.SERVING
+
+    with urllib.request.urlopen(net["server"].says(r"http://127.0.0.1:\d+/metrics")[0]) as page:
+        metrics = page.read().decode().splitlines()
+    assert {
+        "wardfed_round 2.0",
+        "wardfed_hospitals_connected 4.0",
+        "wardfed_hospitals_awaited 1.0",
+    } <= set(metrics)
+
+    gate.open()
+    summary = net.finish()
+    rounds = [line for line in map(json.loads, net["server"].lines) if line.get("event") == "round"]
+    assert [line["round"] for line in rounds] == list(range(1, summary["rounds"] + 1))
+    assert rounds[-1].keys() >= {"time", "node", "present", "loss", "distance", "bytes", "seconds"}
+
+
+def test_check_finds_each_fault_and_joins_nothing(federation, tmp_path):
+    net = federation(TWO_CLUSTERS)
+    for name in ("server", "north"):
+        net.start(name)
+    net["north"].says("relaying")
+
+    def check(study=net.study):
+        result = wardfed(
+            "check", "--kit", net.kits / "a", "--study", study, "--data", net.data / "a.json"
+        )
+        lines = {line.split()[1]: line for line in result.stdout.splitlines()}
+        assert result.returncode == any(line.startswith("FAILED") for line in lines.values())
+        return lines
+
+    assert [line[:2] for line in check().values()] == ["ok"] * 4
+    assert "would refuse a" in check(write_study(tmp_path / "other/s.toml", seed=1))["route"]
+    net.give({"a": net.problems["a"] | {"rows": 0}})
+    (net.kits / "a/node.key").chmod(0o644)
+    faults = check()
+    assert "`rows` must be" in faults["data"]
+    assert "other users can read" in faults["kit"]
+    assert faults["route"].startswith("ok")
+    assert " a " not in net["north"].log
+
+
+def test_checks_hello_holds_nothing_from_data(federation):
+    from wardfed_client.contract import Site
+    from wardfed_client.hospital import introduction
+    from wardfed_common.study import read_study
+
+    net = federation(TWO_CLUSTERS)
+    hello = introduction(
+        read_kit(net.kits / "a"), Site("a", read_study(net.study), net.study, None)
+    )
+    fields = {field.name for field, _ in hello.ListFields()}
+    assert fields == {"protocol", "session", "study", "edition", "settings", "key_ids"}
+
+
+def test_two_studies_in_a_row_on_servers_that_stay_up(federation, tmp_path):
+    net = federation({"north": ["a", "b"], "server": ["c"]})
+    for name in ("server", "north"):
+        net.start(name, stay=True)
+    net.start_all()
+    net["server"].says("staying up")
+    first = net.finish(but=["server", "north"])
+
+    changed = write_study(tmp_path / "changed" / "study.toml", penalty=0.5)
+    assert net.start("a", study=changed).ends() == 1
+    changed.replace(net.study)
+    for name in ("a", "server"):
+        net[name].says("has changed since in training.penalty. Give the changed study a new name")
+
+    second = write_study(tmp_path / "second" / "study.toml", name="second", penalty=0.5)
+    net.start("a", study=second).says("waiting: its study differs in name")
+    write_study(tmp_path / "copy" / "study.toml", name="second", penalty=0.5).replace(net.study)
+    for name in "bc":
+        net.start(name)
+    net["server"].says("staying up", 2)
+    assert net.finish(but=["server", "north"], study="second")["converged"]
+    assert net.error(study="second") < 1e-5
+    assert net.summary() == first
+
+
+def test_help_lists_every_command_and_loads_nothing_heavy():
+    import subprocess
+
+    script = "import sys; from wardfed_deploy import cli; cli.run(['--help']); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    for command in ("demo", "simulate", "provision", "server", "local-server", "client", "predict"):
+        assert re.search(rf"^  {command} +\w", output, re.MULTILINE)
+    assert not {"numpy", "flwr", "grpc", "pydantic"} & set(output.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["server", "--kit", "none", "--study", "s", "--state", "x"], "none is not a kit"),
+        (["status", "--kit", ".", "--connect", "nowhere"], "not HOST:PORT"),
+        (["provision", "none.toml", "--out", "x"], "cannot read none.toml"),
+        (["renew", "."], "has no key authority"),
+    ],
+)
+def test_a_users_mistake_prints_no_traceback(tmp_path, arguments, named):
+    result = wardfed(*arguments, cwd=tmp_path)
+    assert result.returncode in (1, 2)
+    assert named in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,428 @@
+"""Real processes that are killed, stopped, cut off, and given damaged state."""
+
+import os
+import random
+import shutil
+import signal
+import sys
+
+import numpy as np
+import polars as pl
+import psutil
+import pytest
+
+from harness import FLAT, TWO_CLUSTERS, quadratic, shared, wardfed, write_study
+from wardfed_common import store
+from wardfed_common.errors import WardfedError
+from wardfed_common.parcel import Parcel, in_memory
+from wires import Wire
+
+THREE_LEVELS = {"north": ["a"], "north/east": ["b", "c"], "server": ["d"]}
+NOISY = {"batch_size": 4, "tolerance": 0}
+QUICK = {"deadline": 1.0}
+
+# Runs the command, and dies with SIGKILL in the middle of its nth write to disk.
+DIES_WRITING = """
+import os, signal, sys
+left, fsync = int(sys.argv[1]), os.fsync
+def fatal(fd):
+    global left
+    left -= 1
+    if left == 0:
+        if os.path.isfile(f"/proc/self/fd/{fd}"):
+            os.ftruncate(fd, os.fstat(fd).st_size // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    fsync(fd)
+os.fsync = fatal
+from wardfed_deploy.cli import main
+main(sys.argv[5:])
+"""
+
+
+def undisturbed(federation, clusters, problems=None, **study):
+    net = federation({"server": sorted(n for names in clusters.values() for n in names)}, **study)
+    net.give(problems or {})
+    net.start_all()
+    net.finish()
+    return net.model("a").tobytes()
+
+
+@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_kills_at_random_moments_leave_the_same_bits(federation, kills):
+    study = NOISY | {"rounds": 12 * kills}
+    net, draws = federation(THREE_LEVELS, **study), random.Random(kills)
+    net.start_all()
+    for kill in range(kills):
+        name = list(net.nodes)[kill % len(net.nodes)] if kill < 7 else draws.choice(list(net.nodes))
+        # The moment is some rounds on; the phase within the round is up to the scheduler.
+        watcher = net[draws.choice("abcd")]
+        watcher.says("sealed a candidate", watcher.log.count("sealed a") + draws.randint(1, 3))
+        net[name].kill()
+        if kill % 3 == 0:
+            dying = net.start(name, under=[sys.executable, "-c", DIES_WRITING, draws.randint(1, 9)])
+            assert dying.ends() == -signal.SIGKILL
+        net.start(name)
+    summary = net.finish()
+    assert (summary["rounds"], summary["exchanges"]) == (study["rounds"], study["rounds"] + 2)
+    assert not any("missed the deadline" in process.log for process in net.everything)
+    assert {net.model(name).tobytes() for name in "abcd"} == {
+        undisturbed(federation, THREE_LEVELS, **study)
+    }
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["server", "north", "a"])
+def test_a_kill_at_every_write_of_a_short_study(federation, name):
+    clusters, study = {"north": ["a", "b"], "server": ["c"]}, NOISY | {"rounds": 1}
+    expected = undisturbed(federation, clusters, **study)
+    for write in range(1, 40):
+        net = federation(clusters, **study)
+        net.start(name, under=[sys.executable, "-c", DIES_WRITING, write])
+        net.start_all()
+        if net[name].ends() == 0:
+            break
+        net.start(name)
+        assert net.finish()["rounds"] == 1
+        assert {net.model(each).tobytes() for each in "abc"} == {expected}
+    assert 5 < write < 39
+
+
+def test_sigterm_and_ctrl_c_stop_a_node_and_it_carries_on(federation):
+    net = federation(TWO_CLUSTERS, **NOISY, rounds=8)
+    gate = net.gate("a", 3)
+    net.start_all()
+    net["a"].says("at the gate")
+    for name, number in (
+        ("a", signal.SIGINT),
+        ("north", signal.SIGTERM),
+        ("server", signal.SIGTERM),
+    ):
+        net[name].signal(number)
+        assert net[name].ends() == 128 + number
+        assert f"stopped by {number.name}" in net[name].log
+        assert "Traceback" not in net[name].log
+    gate.open()
+    for name in ("a", "north", "server"):
+        net.start(name)
+    net.finish()
+    assert net.model("a").tobytes() == undisturbed(federation, TWO_CLUSTERS, **NOISY, rounds=8)
+
+
+def test_links_cut_in_training_and_half_way_through_an_upload_lose_no_work(federation):
+    problems = {
+        name: {"A": [1, 2], "b": [at, 1], "rows": 20, "repeats": 150_000}
+        for at, name in enumerate("abc")
+    }
+    net = federation(FLAT, rounds=4, local_steps=1)
+    net.give(problems)
+    gate = net.gate("a", 3)
+    with Wire(net.addresses["server"], cut_after=[1_500_000, 4_000_000]) as wire:
+        net.start("a", connect=wire.address)
+        net.start_all()
+        net["a"].says("at the gate")
+        assert wire.cuts == 2
+        connections = net["a"].log.count("connected to")
+        wire.cut()
+        net["a"].says("connected to", connections + 1)
+        gate.open()
+        net.finish()
+    assert net["a"].log.count("at the gate") == 1
+    assert net["a"].log.count("round 3: sealed") == 1
+    assert "lost the link" in net["a"].log
+    assert net.model("a").tobytes() == undisturbed(
+        federation, FLAT, problems, rounds=4, local_steps=1
+    )
+
+
+def test_keepalives_find_a_dead_link_and_leave_long_training_alone(federation):
+    net, often = federation(FLAT), {"WARDFED_KEEPALIVE": "1"}
+    gate = net.gate("a", 3)
+    with Wire(net.addresses["server"]) as wire:
+        net.start("b", env=often, connect=wire.address)
+        net.start_all(env=often)
+        net["a"].says("at the gate")
+        for time in range(1, 4):  # each takes a keepalive period or two, while a is in training
+            wire.silence()
+            net["b"].says("lost the link", time)
+            net["b"].says("connected to", time + 1)
+        gate.open()
+        assert net.finish()["converged"]
+    assert "lost the link" not in net["a"].log
+    assert "a left: its link closed" not in net["server"].log
+    assert "missed" not in net["server"].log
+
+
+# Runs the command with a random delay in each round.
+DAWDLES = """
+import random, sys, time
+from wardfed_client.gradient_method import GradientMethod
+step, draws = GradientMethod.step, random.Random(sys.argv[1])
+GradientMethod.step = lambda *arguments: time.sleep(draws.uniform(0, 0.06)) or step(*arguments)
+from wardfed_deploy.cli import main
+main(sys.argv[5:])
+"""
+
+
+def test_ten_hospitals_with_random_delays_one_late_and_one_killed(federation):
+    clusters = {"north": list("abcde"), "south": list("fghij")}
+    net = federation(clusters, waiting={"deadline": 2.0, "drop_after": 12.0}, rounds=120)
+    gate = net.gate("c", 4)
+    for name in net.hospitals:
+        net.start(name, under=[sys.executable, "-c", DAWDLES, name])
+    net["j"].says("cannot reach")
+    net.start_all()
+    net["server"].says("c missed the deadline")
+    net["server"].says(r"9/10 hospitals", 3)
+    gate.open()
+    net["server"].says("c is back")
+    net["h"].kill()
+    summary = net.finish(but=["h"])
+    members = [name for name in net.hospitals if name != "h"]
+    assert (summary["converged"], summary["hospitals"]) == (True, members)
+    assert net.error(members) < 1e-5
+
+
+def test_a_damaged_held_candidate_is_asked_for_again(federation):
+    net = federation(TWO_CLUSTERS, waiting=QUICK)
+    gate = net.gate("a", 4)
+    net.start_all()
+    net["a"].says("at the gate")
+    net["north"].kill()
+    for held in [
+        *net.folder.glob("north/study/state/held/a-*"),
+        *net.folder.glob("server/study/state/held/north-*"),
+    ]:
+        held.write_bytes(held.read_bytes()[:-1] + b"?")
+    net.start("north").says("the held candidate of a is damaged")
+    gate.open()
+    assert net.finish()["converged"]
+    assert net.error() < 1e-5
+
+
+def test_a_hospital_joins_and_another_leaves_a_running_study(federation):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 5)
+    net.start_all()
+    net["a"].says("at the gate")
+    net.provision({"north": ["a", "b"], "south": ["c", "d", "late"]})
+    net.start("late")
+    net["server"].says("late becomes a member")
+    left = wardfed(
+        "leave", "--kit", net.kits / "c", "--study", net.study, "--reason", "ward closed"
+    )
+    assert left.returncode == 0, left.stderr
+    net["server"].says("c declined or left the study: ward closed")
+    gate.open()
+    summary = net.finish()
+    assert (summary["converged"], summary["hospitals"]) == (True, ["a", "b", "d", "late"])
+    assert net.error(summary["hospitals"]) < 1e-5
+    assert not (net.folder / "c/study/model").exists()
+
+
+def test_new_rows_during_a_study_and_in_its_next_edition(federation):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 5)
+    net.start_all()
+    net["a"].says("at the gate")
+    net["b"].kill()
+    net.give({"b": quadratic("other", rows=net.problems["b"]["rows"] + 40)})
+    net.start("b")
+    net["server"].says("b has new rows")
+    gate.open()
+    first = net.finish()
+    assert net.error() < 1e-5
+    net.give({"c": net.problems["c"] | {"rows": net.problems["c"]["rows"] + 10}})
+    write_study(net.study, edition=2)
+    net.running.clear()
+    net.start_all()
+    second = net.finish()
+    assert (second["converged"], second["edition"]) == (True, 2)
+    assert second["rounds"] < first["rounds"]
+    assert net.error() < 1e-5
+
+
+def test_a_finished_study_is_served_again_and_nobody_needs_a_parent(federation):
+    net = federation({"north": ["a", "b"], "server": ["c"]})
+    net.start_all()
+    summary, model = net.finish(), net.model("a").tobytes()
+    assert net.start("a").ends() == 0
+    assert "connected" not in net["a"].log
+    shutil.rmtree(net.folder / "a")
+    net.start("a").says("cannot reach")
+    net.start("north")  # without the central server
+    assert net["a"].ends() == 0
+    assert net.model("a").tobytes() == model
+    net["north"].says("cannot reach server")
+    (net.folder / "server/study/summary.json").unlink()
+    net.start("server")
+    assert net.finish() == summary
+
+
+DIES_AT_THE_END = """
+import os, sys
+from wardfed_client.hospital import Hospital
+Hospital._finish = lambda *_: os._exit(9)
+from wardfed_deploy.cli import main
+main(sys.argv[5:])
+"""
+
+
+def test_a_server_gives_up_on_a_confirmation_after_the_drop_time(federation):
+    net = federation({"north": ["a", "b"], "server": ["c"]}, rounds=2, waiting={"drop_after": 6.0})
+    net.start("a", under=[sys.executable, "-c", DIES_AT_THE_END, "a"])
+    net["a"].says("cannot reach")
+    net.start_all()
+    assert net.finish(but=["a"])["hospitals"] == list("abc")
+    assert (
+        "gave up waiting for a" in net["server"].log
+        or "gave up waiting for a, b" in net["server"].log
+    )
+
+
+@pytest.fixture
+def interrupted(federation):
+    net = federation(FLAT)
+    gate = net.gate("a", 4)
+    net.start_all()
+    net["a"].says("at the gate")
+    net.gates = gate
+    return net
+
+
+def test_a_second_process_cannot_share_a_state_folder(interrupted):
+    net = interrupted
+    for name in ("a", "server"):
+        second = net.spawn(net.command(name))
+        assert second.ends() == 1
+        assert "another wardfed process is using the state folder" in second.log
+    net.gates.open()
+    assert net.finish()["converged"]
+
+
+def test_damaged_or_missing_state_stops_a_node_and_is_left_as_it_is(interrupted):
+    net = interrupted
+    for name, record in (("b", "hospital"), ("server", "server")):
+        net[name].kill()
+        path = net.folder / name / "study/state" / record
+        sound = path.read_bytes()
+        path.write_bytes(sound[:-40])
+        assert net.start(name).ends() == 1
+        assert f"{path} is damaged" in net[name].log
+        assert path.read_bytes() == sound[:-40]
+        path.unlink()
+        assert net.start(name).ends() == 1
+        assert f"{path} is missing" in net[name].log
+        path.write_bytes(sound)
+        net.start(name)
+    net.gates.open()
+    assert net.finish()["converged"]
+
+
+def test_a_hospital_without_its_state_says_so_and_biases_nothing(interrupted):
+    net = interrupted
+    net["b"].kill()
+    shutil.rmtree(net.folder / "b")
+    net.give({"b": quadratic("b", rows=net.problems["b"]["rows"] + 1)})
+    assert net.start("b").ends() == 1
+    assert "restore its state folder, or its earlier data" in net["b"].log
+    net.give({"b": quadratic("b")})
+    net.start("b").says("no saved state")
+    net.gates.open()
+    assert net.finish()["converged"]
+    assert net.error() < 1e-5
+
+
+def test_hospitals_refuse_a_server_that_has_lost_its_state(interrupted):
+    net = interrupted
+    net["server"].kill()
+    shutil.rmtree(net.folder / "server")
+    net.gates.open()
+    net.start("server")
+    assert net["b"].ends() == 1
+    assert "the central server has lost its state" in net["b"].log
+
+
+@pytest.mark.parametrize("name", ["b", "server"])
+def test_a_full_disk_stops_a_node_with_the_cause(interrupted, name):
+    net = interrupted
+    psutil.Process(net[name].popen.pid).rlimit(psutil.RLIMIT_FSIZE, (100, 100))
+    net.gates.open()
+    assert net[name].ends() == 1
+    assert "File too large" in net[name].log
+    assert "Traceback" not in net[name].log
+    net.start(name)
+    assert net.finish()["converged"]
+    assert net.error() < 1e-5
+
+
+def test_a_record_notices_any_damage_and_a_newer_format(tmp_path, monkeypatch):
+    path = tmp_path / "record"
+    store.save(path, Parcel(b"body", (in_memory(b"one"), in_memory(b""), in_memory(b"three"))))
+    loaded, sound = store.load(path), path.read_bytes()
+    assert (loaded.body, [blob.whole() for blob in loaded.blobs]) == (
+        b"body",
+        [b"one", b"", b"three"],
+    )
+    for at in range(len(sound)):
+        for damaged in (sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(store.Damaged):
+                store.load(path)
+    with monkeypatch.context() as newer:
+        newer.setattr(store, "FORMAT", 2)
+        store.save(path, Parcel(b""))
+    with pytest.raises(WardfedError, match="needs a newer wardfed"):
+        store.load(path)
+
+
+def test_500_rounds_keep_memory_disk_and_files_flat(federation):
+    net = federation({"north": ["a", "b", "c"]}, rounds=501, tolerance=0)
+
+    def use():
+        for name, node in net.running.items():
+            process = psutil.Process(node.popen.pid)
+            files = [path for path in (net.folder / name).rglob("[!.]*") if path.is_file()]
+            yield process.memory_info().rss, sum(map(os.path.getsize, files)), process.num_fds()
+
+    early, late = net.gate("a", 150), net.gate("b", 500)
+    net.start_all()
+    net["a"].says("at the gate")
+    before = np.array(list(use()))
+    early.open()
+    net["b"].says("at the gate")
+    assert np.all(np.array(list(use())) - before <= [6e6, 200, 6])
+    late.open()
+    assert net.finish()["rounds"] == 501
+
+
+@pytest.mark.long
+def test_the_stroke_trial_with_a_cluster_away_for_20_rounds(federation):
+    import pandas as pd
+    from pooled_fits import gaps
+    from test_published_tables import STROKE, complete
+
+    from wardfed_common.study import read_study
+
+    rows = pd.read_csv(shared("data/stroke-trial/ist.csv"))
+    rows["site"] = rows["COUNTRY"]
+    study = read_study(STROKE / "study.toml")
+    names = sorted(set(complete(rows, study.data)["site"]))
+    net = federation(
+        {cluster: names[at::3] for at, cluster in enumerate(["north", "south", "west"])}
+    )
+    for name in names:
+        (net.data / f"{name}.json").unlink()
+        rows[rows["site"] == name].to_csv(net.data / f"{name}.csv", index=False)
+    extra = "\n[training]\nrounds = 60\ntolerance = 0\n[waiting]\ndeadline = 5.0\n"
+    net.study.write_text((STROKE / "study.toml").read_text() + extra)
+    net.start_all()
+    net["server"].says("round 1:", patience=300)
+    net["west"].kill()
+    net["server"].says(r"round \d+: 24/36 hospitals", 20, patience=300)
+    net.start("west")
+    summary = net.finish(study=study.name, patience=300)
+    table = pl.read_csv(net.folder / "UK" / study.name / "coefficients.csv")
+    gap, _ = gaps(table, complete(rows, study.data), study)
+    print(f"{gap:.0e} from the pooled fit")
+    assert summary["hospitals"] == names
+    assert gap < 1e-4

@@ -97,12 +97,11 @@ class Process:
         self._ended = False
         self.popen = subprocess.Popen(
             list(map(str, command)),
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | (env or {}),
-            **options,
+            **{"stdin": subprocess.DEVNULL} | options,
         )
         threading.Thread(target=self._read, daemon=True).start()
 

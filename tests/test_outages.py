@@ -342,13 +342,14 @@ def test_hospitals_refuse_a_server_that_has_lost_its_state(interrupted):
     assert "the central server has lost its state" in net["b"].log
 
 
-@pytest.mark.parametrize("name", ["b", "server"])
-def test_a_full_disk_stops_a_node_with_the_cause(interrupted, name):
+@pytest.mark.parametrize(("name", "record"), [("b", "hospital"), ("server", "server")])
+def test_a_full_disk_stops_a_node_with_the_cause(interrupted, name, record):
     net = interrupted
-    psutil.Process(net[name].popen.pid).rlimit(psutil.RLIMIT_FSIZE, (100, 100))
+    net["b"].says("round 4: sealed")
+    (net.folder / name / f"study/state/.{record}.draft").symlink_to("/dev/full")
     net.gates.open()
     assert net[name].ends() == 1
-    assert "File too large" in net[name].log
+    assert "No space left on device" in net[name].log
     assert "Traceback" not in net[name].log
     net.start(name)
     assert net.finish()["converged"]
@@ -390,7 +391,8 @@ def test_500_rounds_keep_memory_disk_and_files_flat(federation):
     before = np.array(list(use()))
     early.open()
     net["b"].says("at the gate")
-    assert np.all(np.array(list(use())) - before <= [6e6, 200, 6])
+    growth = np.array(list(use())) - before
+    assert np.all(growth <= [6e6, 200, 6]), growth
     late.open()
     assert net.finish()["rounds"] == 501
 

@@ -1,6 +1,7 @@
 """Parcels as Flower messages. Flower's three internals that wardfed needs are used only here."""
 
 import time
+from typing import cast
 
 from flwr.app import Array, ArrayRecord, Context, Error, Message, Metadata, RecordDict
 from flwr.supercore.run import Run as Run
@@ -56,7 +57,8 @@ def content(parcel: Parcel, inline: bool = False) -> RecordDict:
 
 
 def parcel_of(message: Message) -> Parcel:
-    return from_arrays(message.content.array_records[_KEY])
+    # `array_records` makes a reference cycle, which would keep large files open until collected.
+    return from_arrays(cast(ArrayRecord, message.content[_KEY]))
 
 
 def greeting(challenge: bytes, supernode: int, hello: bytes) -> bytes:

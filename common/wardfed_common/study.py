@@ -13,7 +13,7 @@ from wardfed_common.names import listed
 from wardfed_common.study_model import NETWORK_KINDS, Data, Model, check_sections
 
 FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
-NETWORK_ROUNDS = 60  # a network runs all its rounds, where a regression stops when it is done
+NETWORK_ROUNDS = 40  # a network runs all its rounds, where a regression stops when it is done
 FINEST_TOLERANCE = 1e-11  # its square is still a hundred steps of the wide format
 
 Count = Annotated[int, Field(gt=0, strict=True)]

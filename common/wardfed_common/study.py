@@ -86,10 +86,10 @@ class Study(Settings):
     @model_validator(mode="before")
     @classmethod
     def _with_network_rounds(cls, table: object) -> object:
-        match table:
-            case {"model": {"kind": kind}} if kind in NETWORK_KINDS:
-                if isinstance(training := table.get("training", {}), dict):
-                    return {**table, "training": {"rounds": NETWORK_ROUNDS} | training}
+        if isinstance(table, dict) and isinstance(model := table.get("model"), dict):
+            training = table.get("training", {})
+            if model.get("kind") in NETWORK_KINDS and isinstance(training, dict):
+                return table | {"training": {"rounds": NETWORK_ROUNDS} | training}
         return table
 
     @model_validator(mode="after")

@@ -195,7 +195,7 @@ def _table(path: Path, files: Sequence[Path]) -> _Source:
         table.cells[indices].write_csv(
             stem / "labels.csv" if named else f"{stem}.csv",
             include_header=has_header,
-            separator=";" if table.point == "doubtful" else ",",
+            separator=";" if table.has_semicolons else ",",
         )
 
     label = listing.LABEL if has_header else "1"

@@ -51,6 +51,7 @@ class _Request:
     data: Data
     own: OwnNames
     purpose: Purpose
+    samples: int
 
     def column(self, name: str) -> str:
         return self.own.names.get(name, name)
@@ -60,12 +61,15 @@ class _Request:
         return self.data.patient if self.purpose == "train" else None
 
 
-def read_examples(path: Path, data: Data, columns: Path | None, purpose: Purpose) -> Examples:
+def read_examples(
+    path: Path, data: Data, columns: Path | None, purpose: Purpose, samples: int = 0
+) -> Examples:
+    """A table with no header has its labels first, unless it has only a model's `samples`."""
     data = data.model_copy(update={"label": data.label or LABEL})
     # A columns file may rename the columns of files and patients too.
     extra = (*data.numeric, data.file, *filter(None, [data.patient]))
     own = read_own_names(columns, data.model_copy(update={"numeric": extra}))
-    request = _Request(data, own, purpose)
+    request = _Request(data, own, purpose, samples)
     if data.features:
         examples = _from_features(path, columns, request)
     else:
@@ -96,12 +100,18 @@ def labelled(examples: Examples, data: Data) -> Indices:
 
 
 def _from_arrays(path: Path, request: _Request) -> Examples:
-    prefixes = ("", "train_", "val_") if request.purpose == "train" else ("", "test_")
+    keys = arrays.keys_of(path)
+    prefixes: tuple[str, ...] = ("", "train_", "val_")
+    if request.purpose != "train":
+        there = (
+            p for p in ("", "test_", "val_", "train_") if {p + "images", p + "signals"} & {*keys}
+        )
+        prefixes = (next(there, ""),)
     found = arrays.read_parts(path, prefixes)
     first = next(iter(found.values()))
     parts = [first, found["val_"]] if "val_" in found and first.prefix != "val_" else [first]
-    if first.prefix == "test_":
-        log.info(f"using the test set of {path}")
+    if first.prefix and request.purpose != "train":
+        log.info(f"using {first.prefix}{first.kind} of {path}")
     count = len(first.values)
 
     def name(index: int) -> str:
@@ -117,7 +127,7 @@ def _from_arrays(path: Path, request: _Request) -> Examples:
     labels = np.full(count, nan)
     if request.purpose != "predict":
         key = request.column(request.data.label)
-        key = key if first.prefix + key in arrays.keys_of(path) else "labels"
+        key = key if first.prefix + key in keys else "labels"
         labels = _labels(texts(key), name, request)
     patients = texts(request.column(request.patient)) if request.patient else []
     return Examples(first.kind, read, name, labels, patients, validation_from=count)
@@ -174,7 +184,8 @@ def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Example
             log.info(f"{unnamed:,} files are not in {path}, and are left out")
         examples = _from_files(named, data)
     else:
-        label = label if has_header else "1"
+        is_unlabelled = request.purpose == "predict" and table.cells.width == request.samples
+        label = label if has_header or is_unlabelled else "1"
         others = [label, *map(request.column, filter(None, [data.patient]))]
         signals = _signals(table, others, own)
         examples = Examples(

@@ -46,6 +46,7 @@ def _channels_first(x: Tensor, form: Form) -> Tensor:
 def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> None:
     description = read_description(folder)
     inputs: Sequence[Tensor]
+    names: list[str]
     if form := description.form:
         module, (inputs, axes) = load_network(folder), _example(form, description)
         names = ["features" if form.kind == "table" else form.kind]

@@ -75,7 +75,7 @@ def apply(
         network = _own(folder, path, study, description)
         return Applied(description, network, len(network.training), [])
     data, scaling = description.data, description.scaling
-    examples = read_examples(path, data, columns, purpose)
+    examples = read_examples(path, data, columns, purpose, form.size[0])
     if examples.kind != form.kind:
         raise WardfedError(f"{path} holds {examples.kind}, and the model takes {form}")
     used = np.arange(len(examples)) if purpose == "predict" else labelled(examples, data)

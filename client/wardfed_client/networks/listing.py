@@ -1,5 +1,6 @@
 """Finds what a path holds: an .npz, a table, or files with their labels."""
 
+import csv
 import os
 import re
 from collections import defaultdict
@@ -18,7 +19,7 @@ LABEL = "label"
 
 _DICOM_MARK = 128  # where a DICOM file says so
 _LONGEST_LINE = 1 << 17
-_NUMBER = re.compile(r'[\s"]*([+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|nan|NaN|NA|\?|)[\s"]*')
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|nan|NaN|NA|\?|")
 
 
 def locate(path: Path) -> tuple[Path | None, list[Path]]:
@@ -85,22 +86,29 @@ def class_folders(folder: Path, files: Sequence[Path]) -> list[str]:
 
 def open_table(path: Path, columns: Sequence[str] | None, sheet: str | None) -> tuple[Table, bool]:
     """Every column, and whether they have names. Those of a file with no header count from 1."""
-    numbered = None if columns or path.suffix.lower() in (*WORKBOOKS, *PARQUET) else _numbered(path)
-    table = read_table(path, None, numbered or columns, sheet)
+    top = [] if columns or path.suffix.lower() in (*WORKBOOKS, *PARQUET) else _first_row(path)
+    names, has_header = [name for name in top if name], not _is_data(top)
+    if not has_header:
+        table = read_table(path, None, [str(place + 1) for place in range(len(top))])
+    else:  # a first row of one cell is a title
+        wanted = {name: name for name in names} if len(names) > 1 else None
+        table = read_table(path, wanted, columns, sheet)
     if not len(table.rows):
         raise WardfedError(f"{path} has a header and no rows")
-    return table, numbered is None
+    return table, has_header
 
 
-def _numbered(path: Path) -> list[str] | None:
+def _first_row(path: Path) -> list[str]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        line = file.readline(_LONGEST_LINE).rstrip("\r\n")
-    cells = line.split(next((mark for mark in "\t;|" if mark in line), ","))
-    counting = [[str(first + place) for place in range(len(cells))] for first in (0, 1)]
-    # The first cell may be a class's name.
-    is_data = line.strip(",;|\t ") and all(map(_NUMBER.fullmatch, cells[1:] or ["text"]))
-    is_header = any(cells[1:] in (numbers[1:], numbers[:-1]) for numbers in counting)
-    return counting[1] if is_data and not is_header else None
+        line = file.readline(_LONGEST_LINE)
+    separator = next((mark for mark in "\t;|" if mark in line), ",")
+    return [cell.strip() for row in csv.reader([line], delimiter=separator) for cell in row]
+
+
+def _is_data(row: list[str]) -> bool:
+    """Numbers after the first cell, which may be a class; but not columns named 0, 1, 2."""
+    counting = [[str(first + place) for place in range(len(row) - 1)] for first in (0, 1, 2)]
+    return any(row[1:]) and all(map(_NUMBER.fullmatch, row[1:])) and row[1:] not in counting
 
 
 def column_named(table: Table, name: str) -> str | None:

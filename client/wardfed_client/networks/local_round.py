@@ -6,7 +6,7 @@ exactly that. Otherwise it is steadied, as a network's loss is far from convex:
 - local steps start from the centre, not from the hospital's last primal;
 - a gradient's norm is clipped;
 - η is a multiple of the distance that the local steps can cover, step_size × local_steps, so that
-  the dual is a running mean of the hospital's gradients over a few rounds;
+  the dual is a running mean of the hospital's gradients over about that many rounds;
 - the step, and η with it, falls to zero over the second half of the rounds.
 
 A factory's optimiser puts its own direction in the gradient's place, and the dual follows that.
@@ -26,7 +26,7 @@ from wardfed_client.networks.weights import Weights
 from wardfed_common.study import Study, Training
 
 STEP_SIZE = 0.05
-PENALTY_IN_STRIDES = 4.0
+PENALTY_IN_STRIDES = 10.0
 LONGEST_GRADIENT = 5.0
 FEWEST_STEPS, MOST_STEPS = 10, 200
 _SMALLEST_STEP = 1e-12

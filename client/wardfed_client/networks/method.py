@@ -66,7 +66,7 @@ class NetworkMethod:
             if own:
                 before = fedpd.State(self._tensor(own["primal"]), self._tensor(own["dual"]), c)
             if optimiser:
-                optimiser_state.restore(optimiser, own)
+                optimiser_state.restore(optimiser, own or local.network.first_state)
             after, rule = train(local, before, round_, draws), rule_of(local, round_)
             z: Any = fedpd.candidate(after, rule.penalty)
             # As a gradient, so that small steps do not pass for convergence.
@@ -117,7 +117,8 @@ class NetworkMethod:
         """Sealing multiplies by the share, and these are to count by held-out examples instead."""
         network = self.local.network
         means = loss_and_accuracy(network, _spread(network.held, WATCHED_HELD))
-        return np.array([1.0, *means]) * (len(network.held) / self.share if self.share else 0.0)
+        weight = len(network.held) / self.share if self.share else 0.0
+        return np.array([weight, *(weight * mean for mean in means)])
 
     def _tensor(self, array: Floats) -> Any:
         like = self.local.weights.initial

@@ -5,7 +5,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from wardfed_client.contract import Arrays
 from wardfed_client.custom import ONE_AT_A_TIME
 
 BATCH_SIZE = 32
@@ -35,6 +36,8 @@ class Network:
     batch_size: int = BATCH_SIZE
     augment: Callable[[Tensor], Tensor] | None = None
     optimiser: torch.optim.Optimizer | None = None
+    first_state: Arrays = field(default_factory=dict)
+    """The optimiser's, before any step."""
     schedule: Sequence[Sequence[Mapping[str, Any]]] = ()
     """For each round, the settings of each of the optimiser's groups."""
 

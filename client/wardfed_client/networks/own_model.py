@@ -27,6 +27,7 @@ from wardfed_client.networks.network import (
     forward,
     seeded,
 )
+from wardfed_client.networks.optimiser_state import remembered
 from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.problem import NetworkProblem, problem_of
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
@@ -175,7 +176,8 @@ def _with_optimiser(network: Network, optimiser: Any, schedule: Any, study: Stud
         raise WardfedError("model.factory: `optimizer` has parameters that are not the model's")
     for each in set(network.module.parameters()) - trained:
         each.requires_grad = False
-    return replace(network, optimiser=optimiser, schedule=_schedule(optimiser, schedule, study))
+    table = _schedule(optimiser, schedule, study)
+    return replace(network, optimiser=optimiser, first_state=remembered(optimiser), schedule=table)
 
 
 def _schedule(

@@ -54,7 +54,7 @@ def _photo(path: Path) -> NDArray[Any]:
             raise ValueError("it has several frames, and an example is one image")
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I;16"):
-        return np.asarray(image) * (WHITE / 65_535)
+        return np.asarray(np.asarray(image) * (WHITE / 65_535))
     if image.mode in ("L", "I", "F"):
         return np.asarray(image)
     return np.asarray(image.convert("RGBA"))[..., :3]

@@ -17,17 +17,18 @@ _MILLIVOLTS = {"v": 1e3, "uv": 1e-3, "μv": 1e-3}
 def read_record(header: Path, data: Data) -> Example:
     try:
         # An absolute path is never taken for the address of a remote store.
-        record = wfdb.rdrecord(str(header.absolute().with_suffix("")))
-        scales = [_MILLIVOLTS.get(folded(unit), 1.0) for unit in record.units]
-        values = (record.p_signal * scales).T
+        record = wfdb.read_record(header.absolute(), layout="uniform")
+        described = record.metadata.signals
+        scales = [_MILLIVOLTS.get(folded(lead.units or ""), 1.0) for lead in described]
+        values = (record.signals.values * scales).T
     except Exception as error:  # wfdb raises every kind on a damaged record
         raise WardfedError(f"cannot read {header} as a WFDB record: {error}") from None
-    names = [folded(name or "") for name in record.sig_name]
+    names = [folded(lead.name or "") for lead in described]
     if absent := [lead for lead in data.leads if folded(lead) not in names]:
         raise WardfedError(f"{header} has no lead {absent[0]!r}, only {', '.join(names)}")
     order = [names.index(folded(lead)) for lead in data.leads]
     order = order or sorted(range(len(names)), key=lambda place: _rank(names[place]))
-    values, rate = values[order], round(record.fs)
+    values, rate = values[order], round(record.metadata.fs)
     if data.sampling_rate not in (None, rate):
         values = resample_poly(values, data.sampling_rate, rate, axis=1, padtype="edge")
     leads = tuple(names[place] for place in order)
@@ -41,8 +42,8 @@ def _rank(name: str) -> tuple[int, str]:
 def files_of(header: Path) -> list[Path]:
     """The header, and the files that hold its samples."""
     try:
-        names = wfdb.rdheader(str(header.absolute().with_suffix(""))).file_name
-        return [header, *(header.parent / name for name in sorted(set(names)))]
+        names = {lead.file_name for lead in wfdb.read_header(header.absolute()).signals}
+        return [header, *(header.parent / name for name in sorted(names))]
     except Exception as error:
         raise WardfedError(
             f"cannot read {header} as a WFDB record of one segment: {error}"

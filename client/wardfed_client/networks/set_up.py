@@ -27,11 +27,11 @@ class Totals:
 
     @property
     def training_rows(self) -> int:
-        return round(self.latest["rows"][0])
+        return round(self.latest["rows"].item(0))
 
     @property
     def held_rows(self) -> int:
-        return round(self.latest["rows"][1])
+        return round(self.latest["rows"].item(1))
 
     def scaling(self, channels: int) -> Scaling:
         moments = np.column_stack([self.first["values"][:, :channels], self.first["label"]])

@@ -63,14 +63,14 @@ class Weights:
 
     @torch.no_grad()
     def load_parameters(self, vector: Tensor) -> None:
-        parts = vector.split(self.sizes[: len(self.parameters)])
+        parts = torch.split(vector, self.sizes[: len(self.parameters)])
         for parameter, part in zip(self.parameters, parts, strict=True):
             parameter.copy_(part.view(parameter.shape))
 
     @torch.no_grad()
     def load(self, vector: Tensor) -> None:
         self.load_parameters(vector[: self.trainable])
-        parts = vector.split(self.sizes)[len(self.parameters) :]
+        parts = torch.split(vector, self.sizes)[len(self.parameters) :]
         for (name, origin), part in zip(self._origins.items(), parts, strict=True):
             change = part.view(origin.shape)
             if not origin.is_floating_point():

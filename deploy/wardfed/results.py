@@ -19,6 +19,7 @@ from wardfed_common.study import Study, read_study
 from wardfed_common.study_model import TABLE_KINDS
 from wardfed_deploy import simulation
 
+_TEXT = {"term": pl.String, "outcome": pl.String}
 _PROCESSES = 4  # for the hospitals together
 
 
@@ -75,7 +76,7 @@ def simulate(
         summary["converged"],
         summary["exchanges"],
         summary["metrics"],
-        pl.read_csv(results / "coefficients.csv", infer_schema_length=None),
+        pl.read_csv(results / "coefficients.csv", schema_overrides=_TEXT, infer_schema_length=None),
         load_model(results / "model"),
         {member: folder / "report.html" for member, folder in folders.items()},
     )

@@ -34,7 +34,9 @@ class Run:
 
     @property
     def coefficients(self):
-        return pl.read_csv(self.save() / "coefficients.csv")
+        return pl.read_csv(
+            self.save() / "coefficients.csv", schema_overrides={"outcome": pl.String}
+        )
 
     @property
     def page(self):

@@ -106,6 +106,13 @@ def test_a_workbook_keeps_every_digit_and_may_mix_in_typed_commas(read):
     assert found == [1.234567890123e-8, 1.125, 2.5]
 
 
+def test_a_workbook_tells_a_number_from_text_that_looks_like_it(read):
+    rows = [CELLS[0], [1, 1.125, "1.125", "F", 0], [2, 60, "2,5", "F", 0]]
+    for own in ("", 'decimal = ","'):
+        found = values(read(workbook(data=rows), own, "t.xlsx"))
+        assert (found["age"], found["dose"]) == ([1.125, 60], [1125, 2.5])
+
+
 def test_two_fitting_sheets_need_a_choice(read):
     content = workbook(first=CELLS[:2], second=CELLS)
     with pytest.raises(WardfedError, match="'first', 'second' all have"):

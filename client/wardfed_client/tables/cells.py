@@ -83,7 +83,7 @@ def _at_once(
         return cells.cast(pl.Float64).to_numpy()
     cells, shown = _text(table, column), {decimal} if decimal else marks[column]
     commas_elsewhere = any("," in others for others in marks.values())
-    takes_points = shown == {"."} or not (shown or commas_elsewhere or table.point == "doubtful")
+    takes_points = shown == {"."} or not (shown or commas_elsewhere or table.has_semicolons)
     if not takes_points and cells.str.contains(".", literal=True).any():
         return None
     cell = pl.first().str.replace(",", ".", literal=True) if shown == {","} else pl.first()
@@ -126,7 +126,7 @@ def _marks_shown(cells: pl.Series) -> set[str]:
 def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vector:
     if len(marks) != 1:
         unclear = cells.str.contains(_THOUSANDS_OR_DECIMAL).fill_null(False)
-        if table.point == "certain" or (table.point == "likely" and not marks):
+        if not table.has_semicolons and not marks:
             unclear &= cells.str.contains(",", literal=True).fill_null(False)
         if unclear.any():
             index = int(unclear.to_numpy().argmax())
@@ -146,8 +146,7 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
             text = cells.str.replace_all(other, "", literal=True).set(has_other & ~grouped, None)
         text = text.str.replace(mark, ".", literal=True)
     numbers = text.cast(pl.Float64, strict=False)
-    if table.point == "certain":
-        numbers = cells.cast(pl.Float64, strict=False).fill_null(numbers)
+    numbers = numbers.fill_null(cells.cast(pl.Float64, strict=False))  # 2.5 among decimal commas
     if (unreadable := (numbers.is_null() & cells.is_not_null()).to_numpy()).any():
         index = int(unreadable.argmax())
         raise table.fault(

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Literal
 
 import fastexcel
 import numpy as np
@@ -28,7 +27,6 @@ LARGEST_FILE = 4 << 30  # a table is read whole, into several times its size
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 _LONGEST_LINE = 1 << 17  # the csv module's limit on one field
 
-Point = Literal["certain", "likely", "doubtful"]
 Top = Sequence[Sequence[str]]
 
 
@@ -42,8 +40,8 @@ class Table:
     """The number that a spreadsheet shows beside each row."""
     names: Mapping[str, str]
     """What this hospital calls each column."""
-    point: Point
-    """That 1.000 is one and not a thousand: certain in a workbook, doubtful among semicolons."""
+    has_semicolons: bool
+    """Such a file may come from a place that writes a thousand as 1.000."""
 
     def fault(self, column: str, index: int, problem: str) -> WardfedError:
         where = f"{self.path}, row {self.rows[index]}, column {self.names[column]!r}"
@@ -88,7 +86,7 @@ def read_table(
     """
     path = find_table(path)
     names = [*wanted.values()] if wanted else None
-    point: Point = "likely"
+    separator = ""
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise WardfedError(f"{path} is over the limit of 4 GiB for a table")
@@ -97,10 +95,8 @@ def read_table(
             header = _Header(body.columns, 0, 0)
         elif path.suffix.lower() in WORKBOOKS:
             header, body = _read_workbook(path, names, columns, sheet)
-            point = "certain"
         else:
             header, body, separator = _read_text(path, names, columns)
-            point = "doubtful" if separator == ";" else point
     except OSError as error:
         raise WardfedError(f"cannot read {path}: {error.strerror or error}") from None
     except UnicodeDecodeError:
@@ -117,7 +113,7 @@ def read_table(
         if _is_total(body.to_series(0), last):
             log.warning("%s: row %d is a row of totals, and is left out", path, rows[last])
             filled[last] = False
-    return Table(path, cells, rows, wanted, point).only(filled)
+    return Table(path, cells, rows, wanted, separator == ";").only(filled)
 
 
 def _read_text(
@@ -178,11 +174,9 @@ def _read_workbook(
     book = fastexcel.read_excel(path)
     if sheet is not None and sheet not in book.sheet_names:
         raise WardfedError(f"{path} has no sheet {sheet!r}, only {_some(book.sheet_names)}")
-
-    def load(name: str, kind: Literal["string", "float"]) -> pl.DataFrame:
-        return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
-
-    sheets = {name: load(name, "string") for name in ([sheet] if sheet else book.sheet_names)}
+    sheets = {
+        name: _load(book, name, "string") for name in ([sheet] if sheet else book.sheet_names)
+    }
     headers = {
         name: _header(frame.head(HEADER_WITHIN).fill_null("").rows(), wanted, columns)
         for name, frame in sheets.items()
@@ -194,16 +188,27 @@ def _read_workbook(
             f"{path}: the sheets {_some([best, *others])} all have the study's columns. Say which "
             f'to read with sheet = "{best}" in a columns file'
         )
-    # As text a number has only nine decimals, so those that lost some are taken from a second read.
-    body = pl.DataFrame(
-        [
-            exact.cast(pl.String).zip_with(
-                (text.cast(pl.Float64, strict=False) != exact).fill_null(False), text
-            )
-            for text, exact in zip(sheets[best], load(best, "float"), strict=True)
-        ]
-    )
+    body = _with_exact_numbers(book, best, sheets[best])
     return headers[best], body.slice(headers[best].rows_above_data)
+
+
+def _load(book: fastexcel.ExcelReader, sheet: str, kind: fastexcel.DType) -> pl.DataFrame:
+    return book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+
+
+def _with_exact_numbers(
+    book: fastexcel.ExcelReader, sheet: str, texts: pl.DataFrame
+) -> pl.DataFrame:
+    """Read as text, a number keeps only nine decimals, and 1.125 might be taken for thousands."""
+    columns = []
+    # Only a cell that really holds a number reads as true or false; one that holds text does not.
+    for text, exact, truth in zip(
+        texts, _load(book, sheet, "float"), _load(book, sheet, "boolean"), strict=True
+    ):
+        is_number = truth.is_not_null() & text.cast(pl.Float64, strict=False).is_not_null()
+        written = exact.cast(pl.String).str.replace(r"^(.*\.\d{3})$", "${1}0")
+        columns.append(written.str.strip_suffix(".0").zip_with(is_number, text))
+    return pl.DataFrame(columns)
 
 
 def _header(top: Top, wanted: Sequence[str] | None, columns: Sequence[str] | None) -> _Header:
@@ -214,7 +219,8 @@ def _header(top: Top, wanted: Sequence[str] | None, columns: Sequence[str] | Non
         names = set(map(folded, wanted))
         counts = [len(names.intersection(map(folded, row))) for row in top]
     most = max(counts, default=0)
-    if columns and (wanted is None or not most):
+    # A few matches make no header: in a file without one, a level may be spelt like a column.
+    if columns and (wanted is None or 2 * most <= len(wanted)):
         for index, row in enumerate(top):
             if sum(bool(cell.strip()) for cell in row) > 1:
                 fits = len(row) >= len(columns) and not "".join(row[len(columns) :]).strip()

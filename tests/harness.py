@@ -242,7 +242,9 @@ class Net:
         return self.summary(study)
 
     def summary(self, study="study"):
-        return json.loads((self.folder / "server" / study / "summary.json").read_text())
+        """Without the ledger's head, which differs from run to run."""
+        summary = json.loads((self.folder / "server" / study / "summary.json").read_text())
+        return {key: value for key, value in summary.items() if key != "ledger"}
 
     def model(self, name, study="study"):
         return parameters(self.folder / name, study)

@@ -196,6 +196,14 @@ def test_the_departure_of_a_tiny_hospital_ends_the_study_rather_than_expose_it(q
     assert all(len(total.contributions) == 5 for total in training_totals(world))
 
 
+def test_a_round_pauses_rather_than_show_one_hospital_only_tiny_ones(quadratics):
+    world = quadratics(changes={name: {"rows": 1} for name in "de"})
+    world.is_away = lambda name, ask, waited: ask.round == 4 and name in "bc" and waited < 5000
+    world.run_to_the_end()
+    assert all(len(fresh(total) & set("abc")) >= 2 for total in training_totals(world))
+    assert world.now >= 5000
+
+
 def test_a_return_that_would_expose_a_tiny_hospital_waits(quadratics, caplog):
     """d and e go together. With d back, the totals before and after would differ by e alone."""
     world = quadratics(changes={"e": {"rows": 2}})

@@ -1,6 +1,7 @@
 """Who gets in: certificates, consent, kits through their life, and children that misbehave."""
 
 import base64
+import hashlib
 import re
 import shutil
 import socket
@@ -15,12 +16,13 @@ from harness import FLAT, TWO_CLUSTERS, wardfed, write_study
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital
 from wardfed_common.addresses import split_address
+from wardfed_common.attest import sign_contribution
 from wardfed_common.identity import tls_name
 from wardfed_common.kit import read_kit
 from wardfed_common.link.dial import route_up
 from wardfed_common.parcel import Parcel
 from wardfed_common.study import read_study
-from wardfed_common.wire_pb2 import Answer, Envelope, Frame, Notice, Roll, Standing
+from wardfed_common.wire_pb2 import Answer, Ask, Envelope, Frame, Notice, Roll, Standing
 from wardfed_deploy.provision import renew
 from wires import Wire
 
@@ -208,6 +210,15 @@ class Rogue:
         self.hospital.state.mkdir(exist_ok=True)
         self.route = route_up(kit, None)
 
+    def signed(self, ask, answer, blob):
+        """A letter with anything in it, and a good signature over that."""
+        run, described = Ask.FromString(ask.body).run, answer.sum
+        digest = hashlib.sha256(blob).digest()
+        sign_contribution(
+            self.hospital.kit, run, described.layout, described.contributions[0], digest
+        )
+        return letter(ask, answer, blob)
+
     def refusal(self, make_frames, hello=True):
         """Why the server ended the call. `make_frames` gets an honest answer to spoil."""
         asked, done, frames = threading.Event(), threading.Event(), []
@@ -256,9 +267,9 @@ def without_a_lock(ask, answer, blob):
     return letter(ask, answer, blob)
 
 
-def misshapen(ask, answer, blob):
+def misshapen(answer):
     answer.sum.layout.wide += 1
-    return letter(ask, answer, blob)
+    return answer
 
 
 MISDEEDS = [
@@ -269,11 +280,11 @@ MISDEEDS = [
     (lambda ask, answer, blob: letter(ask, answer, blob, size=10), "do not add up"),
     (lambda ask, answer, blob: letter(ask, answer, blob[:-8]), "do not have the size"),
     (lambda ask, answer, blob: letter(ask, b"\xff", blob), "cannot be parsed"),
-    (lambda ask, answer, blob: letter(ask, answer, b"\xff" * len(blob)), "SEAL rejects"),
+    (lambda ask, answer, blob: letter(ask, answer, bytes(len(blob))), "signed other ciphertexts"),
     (lambda ask, answer, blob: letter(ask, b"", blob) * 2, "nobody asked for"),
     (posing, "in the name of another hospital"),
     (without_a_lock, "second lock"),
-    (misshapen, "another shape"),
+    (lambda ask, answer, blob: letter(ask, misshapen(answer), blob), "the signature is wrong"),
 ]
 
 
@@ -289,7 +300,11 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_carries_on(
         "RESOURCE_EXHAUSTED",
         "UNAVAILABLE",
     )
-    for misdeed, named in MISDEEDS:
+    well_signed = [
+        (lambda ask, answer, blob: rogue.signed(ask, answer, b"\xff" * len(blob)), "SEAL rejects"),
+        (lambda ask, answer, blob: rogue.signed(ask, misshapen(answer), blob), "another shape"),
+    ]
+    for misdeed, named in MISDEEDS + well_signed:
         assert named in rogue.refusal(misdeed)
         net["server"].says(f"refused d: .*{named}")
     for junk in (

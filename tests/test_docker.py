@@ -3,6 +3,7 @@
 Where the engine has a network namespace of its own, ENGINE_NET gives its path.
 """
 
+import ipaddress
 import json
 import os
 import shutil
@@ -28,7 +29,7 @@ def compose(folder, *arguments, **settings):
         command, cwd=folder, env=os.environ | PROJECT | settings, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,9 @@ def test_compose_up_trains_the_demo_and_a_second_up_loses_nothing(engine, clone)
 def test_own_servers_with_hospitals_from_outside_the_project(engine, clone, federation):
     """a is a plain process, b is launched, and c has only Docker, the image file and its kit."""
     net = federation({"north": ["a", "b"], "server": ["c"]})
-    host = engine.networks.get("bridge").attrs["IPAM"]["Config"][0]["Gateway"]
+    host = ipaddress.ip_network(engine.networks.get("bridge").attrs["IPAM"]["Config"][0]["Subnet"])[
+        1
+    ]
     net.addresses = {"server": f"{host}:19400", "north": f"{host}:19401"}
     net.provision({"north": ["a", "b"], "server": ["c"]})
     for name in ("server", "c"):

@@ -15,6 +15,7 @@ from harness import FLAT, TWO_CLUSTERS, quadratic, shared, wardfed, write_study
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
 from wardfed_common.parcel import Parcel, in_memory
+from wardfed_deploy.audit import audit
 from wires import Wire
 
 THREE_LEVELS = {"north": ["a"], "north/east": ["b", "c"], "server": ["d"]}
@@ -30,7 +31,7 @@ def fatal(fd):
     left -= 1
     if left == 0:
         if os.path.isfile(f"/proc/self/fd/{fd}"):
-            os.ftruncate(fd, os.fstat(fd).st_size // 2)
+            os.ftruncate(fd, os.fstat(fd).st_size - 20)
         os.kill(os.getpid(), signal.SIGKILL)
     fsync(fd)
 os.fsync = fatal
@@ -64,6 +65,10 @@ def test_kills_at_random_moments_leave_the_same_bits(federation, kills):
         net.start(name)
     summary = net.finish()
     assert (summary["rounds"], summary["exchanges"]) == (study["rounds"], study["rounds"] + 2)
+    assert (
+        wardfed("audit", net.folder / "server/study", *(net.folder / h for h in "abcd")).returncode
+        == 0
+    )
     assert not any("missed the deadline" in process.log for process in net.everything)
     assert {net.model(name).tobytes() for name in "abcd"} == {
         undisturbed(federation, THREE_LEVELS, **study)
@@ -75,7 +80,7 @@ def test_kills_at_random_moments_leave_the_same_bits(federation, kills):
 def test_a_kill_at_every_write_of_a_short_study(federation, name):
     clusters, study = {"north": ["a", "b"], "server": ["c"]}, NOISY | {"rounds": 1}
     expected = undisturbed(federation, clusters, **study)
-    for write in range(1, 40):
+    for write in range(1, 60):
         net = federation(clusters, **study)
         net.start(name, under=[sys.executable, "-c", DIES_WRITING, write])
         net.start_all()
@@ -83,8 +88,9 @@ def test_a_kill_at_every_write_of_a_short_study(federation, name):
             break
         net.start(name)
         assert net.finish()["rounds"] == 1
+        assert audit(net.folder / "server/study", [net.folder / "a"], None).sums == 3
         assert {net.model(each).tobytes() for each in "abc"} == {expected}
-    assert 5 < write < 39
+    assert 5 < write < 59
 
 
 def test_sigterm_and_ctrl_c_stop_a_node_and_it_carries_on(federation):
@@ -382,7 +388,11 @@ def test_500_rounds_keep_memory_disk_and_files_flat(federation):
     def use():
         for name, node in net.running.items():
             process = psutil.Process(node.popen.pid)
-            files = [path for path in (net.folder / name).rglob("[!.]*") if path.is_file()]
+            files = [
+                path
+                for path in (net.folder / name).rglob("[!.]*")
+                if path.is_file() and path.suffix != ".jsonl"
+            ]  # those are logs
             yield process.memory_info().rss, sum(map(os.path.getsize, files)), process.num_fds()
 
     early, late = net.gate("a", 150), net.gate("b", 500)

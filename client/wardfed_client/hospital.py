@@ -9,17 +9,19 @@ import numpy as np
 import safetensors.numpy
 
 from wardfed_client import basis as bases
-from wardfed_client import row_record
+from wardfed_client import provenance, row_record
 from wardfed_client.basis import Basis
 from wardfed_client.contract import Arrays, Census, Cohort, Outcome, Problem, Site
 from wardfed_client.kinds import read_cohort
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common import kit as files
+from wardfed_common.attest import check_head, sign_contribution
 from wardfed_common.consent import PROTOCOL, check_unchanged, fingerprints
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys, derive
 from wardfed_common.kit import Kit
+from wardfed_common.ledger import HEADS, head_line
 from wardfed_common.logs import log
 from wardfed_common.parcel import Parcel, in_memory, spool
 from wardfed_common.study import check_hospitals
@@ -122,8 +124,25 @@ class Hospital:
             skip = shutil.ignore_patterns("state", "edition-*", ".*")
             kept = self.folder / f"edition-{saved.edition}"
             shutil.copytree(self.folder, kept, ignore=skip, dirs_exist_ok=True)
-            self.saved = HospitalState(settings=saved.settings, edition=ask.edition)
-        self.saved.run, self.saved.exchange = ask.run, ask.exchange
+            saved.edition, saved.round, saved.released = ask.edition, 0, False
+            saved.ClearField("confirmation")
+        saved.run, saved.exchange = ask.run, ask.exchange
+        self._keep_head(ask)
+
+    def _keep_head(self, ask: Ask) -> None:
+        """Evidence, should the server ever rewrite its ledger."""
+        try:
+            check_head(self.kit.authority, ask.run, ask.head)
+        except ValueError as error:
+            raise WardfedError(f"the ledger's head is not the central server's: {error}") from None
+        if ask.head.entries > self.saved.head_entries:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            path, line = self.folder / HEADS, head_line(ask.run, ask.head)
+            start = self.saved.heads_size
+            if not start or not path.exists() or path.stat().st_size < start:
+                start = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
+            store.append(path, start, line)
+            self.saved.head_entries, self.saved.heads_size = ask.head.entries, start + len(line)
 
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
         progress = basis.progress
@@ -172,8 +191,10 @@ class Hospital:
             described.repeat = basis.progress.repeat
             log.info(f"round {self.saved.round}: sealed a candidate")
         report = Report(loss=basis.progress.loss, distance=basis.progress.distance)
+        blob = spool(chunks, self.state)
+        sign_contribution(self.kit, ask.run, layout, described.contributions[0], blob.digest)
         answer = Answer(exchange=ask.exchange, sum=described, report=report)
-        return Parcel(answer.SerializeToString(), (spool(chunks, self.state),))
+        return Parcel(answer.SerializeToString(), (blob,))
 
     def _finish(self, ask: Ask, parcel: Parcel) -> Answer:
         if not self.finished:
@@ -204,6 +225,9 @@ class Hospital:
         )
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
+            provenance.stamp(
+                draft, provenance.provenance_of(ask, self.saved.settings, privacy=None)
+            )
         verdict = "converged" if ending.converged else "ended unconverged"
         log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
         return metrics

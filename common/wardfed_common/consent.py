@@ -36,6 +36,11 @@ def fingerprints(study: Study, study_file: Path) -> dict[str, bytes]:
     }
 
 
+def study_fingerprint(settings: Mapping[str, bytes]) -> str:
+    listing = json.dumps({key: digest.hex() for key, digest in sorted(settings.items())})
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
 def differing(ours: Mapping[str, bytes], theirs: Mapping[str, bytes]) -> str:
     return listed(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key))
 

@@ -17,14 +17,16 @@ from flwr.serverapp.strategy import Strategy
 from google.protobuf.message import DecodeError
 
 from wardfed_common import flower, sealed_sum, store
+from wardfed_common.attest import check_contribution
 from wardfed_common.fanout import Fanout, by_child
 from wardfed_common.keys import is_mask_key
+from wardfed_common.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import listed
 from wardfed_common.parcel import Blob, Parcel, spool
 from wardfed_common.round_log import RoundLog, describe
 from wardfed_common.tree import Tree
-from wardfed_common.wire_pb2 import TRAIN, Answer, Ask, Layout, Member, Notice, Sum, View
+from wardfed_common.wire_pb2 import SET_UP, TRAIN, Answer, Ask, Layout, Member, Notice, Sum, View
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ def fresh(total: Sum) -> set[str]:
 
 
 class Gathering(Strategy):
-    def __init__(self, tree: Tree, folder: Path) -> None:
-        self.tree, self.folder = tree, folder
+    def __init__(self, tree: Tree, kit: Kit, folder: Path) -> None:
+        self.tree, self.kit, self.folder = tree, kit, folder
         self.rounds = RoundLog()
         self._fanout = Fanout(tree)
         self._ask = Ask()
@@ -142,9 +144,26 @@ class Gathering(Strategy):
             self._failure = answer.failure
         elif fault := _fault(answer, parcel.blobs, self._below[child]):
             self._refuse(child, fault)
+        elif fault := self._unsigned(child, answer.sum, parcel.blobs[0]):
+            self._refuse(child, f"its contribution is not properly signed: {fault}")
         else:
             self._parts[child] = Part(answer, parcel.blobs[0])
             self.rounds.count(parcel.blobs[0].size)
+
+    def _unsigned(self, child: str, described: Sum, blob: Blob) -> str | None:
+        """A hospital's own parent checks what will go into the ledger in its name."""
+        made = described.contributions[0]
+        if made.hospital != child:
+            return None
+        try:
+            check_contribution(
+                self.kit.authority, self._ask.run, described.layout, made, made.certificate
+            )
+        except ValueError as error:
+            return str(error)
+        if described.layout.step != SET_UP:
+            made.ClearField("certificate")
+        return None if made.digest == blob.digest else "it signed other ciphertexts"
 
     def _refuse(self, child: str, fault: str) -> None:
         self._parts.pop(child, None)

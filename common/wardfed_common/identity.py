@@ -3,12 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.x509 import verification
 from cryptography.x509.oid import NameOID
 
 
@@ -50,14 +50,22 @@ def sign(key: ec.EllipticCurvePrivateKey, data: bytes) -> bytes:
 
 
 def signer(authority: x509.Certificate, pem: bytes, data: bytes, signature: bytes) -> Identity:
-    """Raises ValueError unless a node with a valid certificate from `authority` signed `data`."""
-    certificate = x509.load_pem_x509_certificate(pem)
-    policy = verification.PolicyBuilder().store(verification.Store([authority]))
+    """Raises ValueError unless a node of this authority signed `data`. Dates are not checked."""
+    certificate = _issued(authority, pem)
     key = certificate.public_key()
+    assert isinstance(key, ec.EllipticCurvePublicKey)  # the authority signs no other kind
     try:
-        policy.build_client_verifier().verify(certificate, [])
-        assert isinstance(key, ec.EllipticCurvePublicKey)  # the authority signs no other kind
         key.verify(signature, data, ec.ECDSA(SHA256()))
-    except (verification.VerificationError, InvalidSignature):
-        raise ValueError("its certificate is expired, or from another provisioning") from None
+    except InvalidSignature:
+        raise ValueError("the signature is wrong") from None
     return identity_of(certificate)
+
+
+@lru_cache(maxsize=8192)
+def _issued(authority: x509.Certificate, pem: bytes) -> x509.Certificate:
+    try:
+        certificate = x509.load_pem_x509_certificate(pem)
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise ValueError("the certificate is not from this key authority") from None
+    return certificate

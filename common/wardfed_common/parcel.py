@@ -1,10 +1,12 @@
 """A protobuf body with its bulk data, which stays on disk. Parcels are what is sent and stored."""
 
+import hashlib
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 PIECE = 1 << 20
@@ -19,6 +21,13 @@ class Blob:
     def pieces(self, length: int = PIECE) -> Iterator[bytes]:
         for offset in range(0, self.size, length):
             yield self.read(min(length, self.size - offset), offset)
+
+    @cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(piece)
+        return digest.digest()
 
     def whole(self) -> bytes:
         return b"".join(self.pieces())

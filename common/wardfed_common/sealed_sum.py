@@ -19,6 +19,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from wardfed_common import bfv, fixed_point
+from wardfed_common.attest import source_text
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Integers, Values
 from wardfed_common.keys import HospitalKeys, mask_of, new_mask, stream
@@ -146,10 +147,7 @@ def _pads(
 ) -> Integers:
     """For each chunk, the sum of pads bound to the study, sum, basis, hospital and round."""
     pads = np.zeros(chunk_count(layout), np.int64)
-    shape = f"{layout.wide} {layout.narrow} {layout.paired}"
-    context = f"pad {run.hex()} {layout.step} {layout.since} {shape}"
     for each in contributions:
-        source = f" {each.exchange} {each.round} {each.basis} {each.mask_key.hex()} {each.hospital}"
-        words = stream(keys.secret, (context + source).encode())(len(pads))
+        words = stream(keys.secret, b"pad " + source_text(run, layout, each))(len(pads))
         pads += (words % np.uint64(PRIME)).astype(np.int64)
     return pads

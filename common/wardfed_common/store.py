@@ -1,7 +1,8 @@
 """Durable state: files that are whole or absent, whenever the process dies.
 
 A record is `wardfed\\n`, a format version (2 bytes), the length of an Envelope (4 bytes), that
-Envelope, its blobs, and the SHA-256 of all of those. Numbers are little-endian.
+Envelope, its blobs, and a SHA-256: of all that comes before the blobs, then of each blob's SHA-256.
+Numbers are little-endian.
 """
 
 import fcntl
@@ -14,6 +15,8 @@ from contextlib import contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from wardfed_common.errors import WardfedError
 from wardfed_common.parcel import Parcel, in_file
 from wardfed_common.wire_pb2 import Envelope
@@ -22,6 +25,7 @@ FORMAT = 1
 _HEAD = struct.Struct("<8sHI")
 _MAGIC = b"wardfed\n"
 _DIGEST = 32
+_MOST_BLOBS = 16
 
 
 class Damaged(WardfedError):
@@ -96,15 +100,20 @@ def save(path: Path, parcel: Parcel) -> None:
     sizes = [blob.size for blob in parcel.blobs]
     envelope = Envelope(body=parcel.body, sizes=sizes).SerializeToString()
     head = _HEAD.pack(_MAGIC, FORMAT, len(envelope)) + envelope
+    pieces = chain([head], *(blob.pieces() for blob in parcel.blobs), [_digest(head, parcel)])
+    write_file(path, pieces, mode=0o600)
 
-    def pieces() -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        for piece in chain([head], *(blob.pieces() for blob in parcel.blobs)):
-            digest.update(piece)
-            yield piece
-        yield digest.digest()
 
-    write_file(path, pieces(), mode=0o600)
+def append(path: Path, start: int, data: bytes) -> None:
+    """Writes `data` at `start`, as the file's end, so that doing it twice does no harm."""
+    try:
+        with path.open("ab") as file:
+            file.truncate(start)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise WardfedError(f"cannot save {path}: {error.strerror}") from None
 
 
 def records_of(study_folder: Path) -> Path:
@@ -123,18 +132,26 @@ def load(path: Path) -> Parcel | None:
         return None
     with path.open("rb") as file:
         fd = file.fileno()
-        size = os.fstat(fd).st_size - _DIGEST
-        if size < _HEAD.size:
+        size, head = os.fstat(fd).st_size, file.read(_HEAD.size)
+        if len(head) < _HEAD.size or not head.startswith(_MAGIC):
             raise Damaged(path)
-        digest = hashlib.sha256()
-        for piece in in_file(fd, 0, size).pieces():
-            digest.update(piece)
-        magic, version, length = _HEAD.unpack(file.read(_HEAD.size))
-        if magic != _MAGIC or digest.digest() != os.pread(fd, _DIGEST, size):
-            raise Damaged(path)
+        _, version, length = _HEAD.unpack(head)
         if version != FORMAT:
-            raise WardfedError(f"{path} has format {version}: it needs a newer wardfed")
-        envelope = Envelope.FromString(file.read(length))
-        starts = accumulate(envelope.sizes, initial=_HEAD.size + length)
-        blobs = [in_file(fd, *extent) for extent in zip(starts, envelope.sizes, strict=False)]
-        return Parcel(envelope.body, tuple(blobs))
+            raise Damaged(path, f"has format {version}: it needs a newer wardfed, or is damaged")
+        head += file.read(min(length, size))
+        try:
+            envelope = Envelope.FromString(head[_HEAD.size :])
+        except DecodeError:
+            raise Damaged(path) from None
+        *starts, end = accumulate(envelope.sizes, initial=len(head))
+        if end + _DIGEST != size or len(starts) > _MOST_BLOBS:
+            raise Damaged(path)
+        blobs = [in_file(fd, *extent) for extent in zip(starts, envelope.sizes, strict=True)]
+        parcel = Parcel(envelope.body, tuple(blobs))
+        if _digest(head, parcel) != os.pread(fd, _DIGEST, end):
+            raise Damaged(path)
+        return parcel
+
+
+def _digest(head: bytes, parcel: Parcel) -> bytes:
+    return hashlib.sha256(head + b"".join(blob.digest for blob in parcel.blobs)).digest()

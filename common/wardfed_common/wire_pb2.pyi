@@ -547,6 +547,9 @@ class Contribution(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     BASIS_FIELD_NUMBER: _builtins.int
     MASK_KEY_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
     hospital: _builtins.str
     exchange: _builtins.int
     round: _builtins.int
@@ -554,6 +557,11 @@ class Contribution(_message.Message):
     """the exchange whose total it was computed from"""
     mask_key: _builtins.bytes
     """the one-time public key of the second lock"""
+    digest: _builtins.bytes
+    """SHA-256 of its ciphertexts"""
+    signature: _builtins.bytes
+    certificate: _builtins.bytes
+    """passed further than the parent only in a set-up"""
     def __init__(
         self,
         *,
@@ -562,14 +570,47 @@ class Contribution(_message.Message):
         round: _builtins.int = ...,
         basis: _builtins.int = ...,
         mask_key: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+        certificate: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "exchange", b"exchange", "hospital", b"hospital", "mask_key", b"mask_key", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "certificate", b"certificate", "digest", b"digest", "exchange", b"exchange", "hospital", b"hospital", "mask_key", b"mask_key", "round", b"round", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Contribution: _TypeAlias = Contribution  # noqa: Y015
+
+@_typing.final
+class Head(_message.Message):
+    """The ledger so far, signed by the central server."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    entries: _builtins.int
+    digest: _builtins.bytes
+    signature: _builtins.bytes
+    certificate: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        entries: _builtins.int = ...,
+        digest: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+        certificate: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "digest", b"digest", "entries", b"entries", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Head: _TypeAlias = Head  # noqa: Y015
 
 @_typing.final
 class Layout(_message.Message):
@@ -693,6 +734,7 @@ class Ask(_message.Message):
     STOP_BELOW_FIELD_NUMBER: _builtins.int
     OMIT_ABSENT_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     key_id: _builtins.str
     edition: _builtins.int
@@ -714,6 +756,8 @@ class Ask(_message.Message):
 
     @_builtins.property
     def ending(self) -> Global___Ending: ...
+    @_builtins.property
+    def head(self) -> Global___Head: ...
     def __init__(
         self,
         *,
@@ -729,10 +773,11 @@ class Ask(_message.Message):
         stop_below: _builtins.float = ...,
         omit_absent: _builtins.bool = ...,
         ending: Global___Ending | None = ...,
+        head: Global___Head | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "head", b"head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "edition", b"edition", "ending", b"ending", "exchange", b"exchange", "key_id", b"key_id", "members", b"members", "omit_absent", b"omit_absent", "round", b"round", "run", b"run", "step", b"step", "stop_below", b"stop_below", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "edition", b"edition", "ending", b"ending", "exchange", b"exchange", "head", b"head", "key_id", b"key_id", "members", b"members", "omit_absent", b"omit_absent", "round", b"round", "run", b"run", "step", b"step", "stop_below", b"stop_below", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -933,6 +978,9 @@ class ServerState(_message.Message):
     LAST_FRESH_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     FRESH_ROUNDS_FIELD_NUMBER: _builtins.int
+    LEDGER_START_FIELD_NUMBER: _builtins.int
+    LEDGER_TAIL_FIELD_NUMBER: _builtins.int
+    LEDGER_EDITION_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     sums: _builtins.int
     """in this edition"""
@@ -942,6 +990,11 @@ class ServerState(_message.Message):
     """a local server's parent has its confirmations"""
     fresh_rounds: _builtins.int
     """in a row, in which every member was fresh"""
+    ledger_start: _builtins.int
+    """the ledger's size in bytes before its last entries"""
+    ledger_tail: _builtins.bytes
+    """those entries"""
+    ledger_edition: _builtins.int
     @_builtins.property
     def terms(self) -> Global___Terms: ...
     @_builtins.property
@@ -972,10 +1025,13 @@ class ServerState(_message.Message):
         last_fresh: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         released: _builtins.bool = ...,
         fresh_rounds: _builtins.int = ...,
+        ledger_start: _builtins.int = ...,
+        ledger_tail: _builtins.bytes = ...,
+        ledger_edition: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "usual", b"usual", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "usual", b"usual", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1012,12 +1068,18 @@ class HospitalState(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     CONFIRMATION_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    HEAD_ENTRIES_FIELD_NUMBER: _builtins.int
+    HEADS_SIZE_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     edition: _builtins.int
     exchange: _builtins.int
     round: _builtins.int
     """of the primal and dual in the blob"""
     released: _builtins.bool
+    head_entries: _builtins.int
+    """of the last head that it has kept"""
+    heads_size: _builtins.int
+    """in bytes"""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     @_builtins.property
@@ -1032,10 +1094,12 @@ class HospitalState(_message.Message):
         round: _builtins.int = ...,
         confirmation: Global___Answer | None = ...,
         released: _builtins.bool = ...,
+        head_entries: _builtins.int = ...,
+        heads_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["confirmation", b"confirmation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmation", b"confirmation", "edition", b"edition", "exchange", b"exchange", "released", b"released", "round", b"round", "run", b"run", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmation", b"confirmation", "edition", b"edition", "exchange", b"exchange", "head_entries", b"head_entries", "heads_size", b"heads_size", "released", b"released", "round", b"round", "run", b"run", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

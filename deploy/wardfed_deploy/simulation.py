@@ -28,7 +28,7 @@ from wardfed_server.study_run import plan_study
 KITS = ".kits"
 LOG = "node.log"
 _COLUMNS = ".columns.toml"
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+_THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
 
 OnLine = Callable[[str], None]
 

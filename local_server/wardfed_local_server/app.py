@@ -35,8 +35,8 @@ _RECORD = "local-server"
 
 
 class _LocalServer:
-    def __init__(self, grid: LinkGrid, state: Path, stay: bool) -> None:
-        self._grid, self._state, self._stay = grid, state, stay
+    def __init__(self, grid: LinkGrid, kit: Kit, state: Path, stay: bool) -> None:
+        self._grid, self._kit, self._state, self._stay = grid, kit, state, stay
         self._study: tuple[bytes, int] | None = None
         self._relay: Relay | None = None
         self._farewell: Farewell | None = None
@@ -98,7 +98,7 @@ class _LocalServer:
         terms = self._terms
         if terms.run and self._study != (terms.run, terms.edition):
             self._study, self._patience = (terms.run, terms.edition), PARTING
-            self._relay, self._farewell = Relay(self._grid, self._folder), None
+            self._relay, self._farewell = Relay(self._grid, self._kit, self._folder), None
             self._save()
             log.info(f"relaying the study {terms.study}")
 
@@ -147,7 +147,7 @@ def run_local_server(
     flower.own_context()
     with store.claimed(state), serving(kit, listen, state, bell) as grid:
         serve_metrics(grid, metrics)
-        server = _LocalServer(grid, state, stay)
+        server = _LocalServer(grid, kit, state, stay)
         hello = Hello(protocol=PROTOCOL, session=uuid.uuid4().hex)
         with Uplink(route, hello, state, bell, server.on_terms) as uplink:
             threading.Thread(target=_report, args=[grid, uplink, stopped], daemon=True).start()

@@ -57,6 +57,14 @@ def review(
     return Review(chosen, notices, _obstacle(state, members.keys(), quorum))
 
 
+def is_quorum(members: Sequence[Member], absent: Collection[str], quorum: int) -> bool:
+    """Two totals differ by the fresh candidates alone. With two large hospitals among those, no
+    hospital can take its own away and be left with a handful of patients."""
+    present = [member for member in members if member.name not in absent]
+    large = min(2, sum(member.many_rows for member in members))
+    return len(present) >= quorum and sum(member.many_rows for member in present) >= large
+
+
 def same(members: Sequence[Member], others: Sequence[Member]) -> bool:
     return [_plain(each) for each in members] == [_plain(each) for each in others]
 

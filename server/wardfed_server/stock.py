@@ -8,7 +8,9 @@ import os
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
+from cryptography import x509
 from flwr.app import Message
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
@@ -113,6 +115,10 @@ class StockTree(Tree):
             data = flower.greeting(self._challenge, source, signed.hello)
             peer = signer(self._kit.authority, signed.certificate, data, signed.signature)
             hello = Hello.FromString(signed.hello)
+            if x509.load_pem_x509_certificate(
+                signed.certificate
+            ).not_valid_after_utc < datetime.now(UTC):
+                raise ValueError(f"the certificate of {peer.name} has expired")
             if peer.role != Role.HOSPITAL:
                 raise ValueError("it does not have a hospital's kit")
         except (ValueError, KeyError, DecodeError) as error:

@@ -11,6 +11,7 @@ from wardfed_common import sealed_sum, store
 from wardfed_common.farewell import REMINDER
 from wardfed_common.gathering import Gathering
 from wardfed_common.kit import Kit
+from wardfed_common.ledger import LEDGER
 from wardfed_common.logs import log
 from wardfed_common.names import listed
 from wardfed_common.parcel import Parcel
@@ -19,7 +20,7 @@ from wardfed_common.study import Study
 from wardfed_common.tree import Tree
 from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Notice, Standing, Sum, Terms, View
 from wardfed_server import course as courses
-from wardfed_server import membership
+from wardfed_server import ledger, membership
 from wardfed_server.attendance import Attendance
 from wardfed_server.course import Course
 from wardfed_server.roster import LiveRoster
@@ -29,7 +30,7 @@ FIRST_REMINDER = 2.0  # seconds
 
 class FedPD(Gathering):
     def __init__(self, tree: Tree, kit: Kit, study: Study, course: Course, record: Path) -> None:
-        super().__init__(tree, record.parent)
+        super().__init__(tree, kit, record.parent)
         self.course, self.roster = course, LiveRoster(kit)
         self._study, self._record, self._lock = study, record, kit.lock_key()
         self._coins = study.training.communicated()
@@ -38,12 +39,17 @@ class FedPD(Gathering):
         self._started = monotonic()
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
+        self._gone: dict[str, str] = {}
+        self._ledger = record.parent.parent / LEDGER
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
         return sealed_sum.unlock(parts, described.contributions, self._lock)
 
     def train(self) -> None:
         """Runs until the study has an ending. Flower's own loop can neither stop nor resume."""
+        ledger.complete(self._ledger, self.course.state)
+        self._save(Course.of(self.course.parcel))
+        self.tree.announce(self.terms())
         while self.course.ask.step != FINISH:
             standings = self.tree.standings()
             self._note_who_left(standings)
@@ -66,7 +72,9 @@ class FedPD(Gathering):
 
     def _save(self, course: Course) -> None:
         course.state.usual.update(self._attendance.usual)
+        ledger.record(self.kit, self.course.state, course.state, self._gone)
         store.save(self._record, course.parcel)
+        ledger.complete(self._ledger, course.state)
         self.course = course
 
     def _callers(self, standings: Mapping[str, Standing]) -> dict[str, Standing]:
@@ -121,7 +129,7 @@ class FedPD(Gathering):
         state, ask, now = self.course.state, self.course.ask, monotonic()
         self._attendance.observe(ask, standings, self.answered(ask), now)
         silence = f"it has not answered for {self._study.waiting.drop_after:g} s"
-        gone = dict.fromkeys(self._attendance.overdue(now), silence)
+        self._gone = gone = dict.fromkeys(self._attendance.overdue(now), silence)
         gone |= dict.fromkeys(state.left, "it has left the study")
         gone |= dict.fromkeys(self.roster.now().revoked, "its kit has been revoked")
         callers = self._callers(standings)
@@ -147,7 +155,7 @@ class FedPD(Gathering):
         ask, missed = self.course.ask, self._attendance.missed()
         needed = courses.indispensable(self.course, self._study.training)
         excused = missed - needed
-        if len(ask.members) - len(excused) < self._study.waiting.quorum:
+        if not membership.is_quorum(ask.members, excused, self._study.waiting.quorum):
             excused = set()
         for member in ask.members:
             member.awaited = member.name not in excused

@@ -67,10 +67,8 @@ def check_roster(study: Study, roster: Roster) -> None:
 def run_study(tree: Tree, plan: Plan) -> str | None:
     """Returns the cause, if the study failed."""
     study = plan.study
-    store.save(plan.record, plan.course.parcel)
     log.info(f"{'resuming' if plan.course.ask.exchange else 'starting'} the study {study.name}")
     strategy = FedPD(tree, plan.kit, study, plan.course, plan.record)
-    tree.announce(strategy.terms())
     strategy.train()
 
     ending = strategy.course.ask.ending

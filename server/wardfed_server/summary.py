@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from wardfed_common import store
+from wardfed_common.consent import study_fingerprint
 from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import Answer, ServerState
 
@@ -24,6 +25,8 @@ def write_summary(folder: Path, study: Study, state: ServerState, confirmed: Ans
         "exchanges": state.sums,
         "hospitals": [] if confirmed.failure else list(ending.hospitals),
         "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(report.metrics.items())},
+        "fingerprint": study_fingerprint(state.terms.settings),
+        "ledger": {"entries": state.ask.head.entries, "head": state.ask.head.digest.hex()},
         "communicated": study.training.communicated()[: ending.rounds],
     }
     store.write_file(folder / FILE, [json.dumps(summary, indent=2).encode(), b"\n"])

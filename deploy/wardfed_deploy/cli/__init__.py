@@ -1,5 +1,6 @@
 """The `wardfed` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import os
 import resource
 import signal
 import sys
@@ -61,6 +62,8 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     start_logging(None)
+    # On a machine that is busy with other things, OpenBLAS's threads slow a round tenfold.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
     _, most_files = resource.getrlimit(

@@ -178,3 +178,30 @@ def leave(
 
     opened = _open(kit, "hospital")
     leave(opened, Site(opened.name, read_study(study), study, None), reason, connect)
+
+
+@app.command()
+def audit(
+    folder: Annotated[
+        Path, typer.Argument(metavar="STUDY_STATE_DIR", help="The central server's STATE/<study>.")
+    ],
+    hospitals: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[HOSPITAL_STATE_DIR]...", help="To compare the heads that they kept."
+        ),
+    ] = None,
+    kit: Annotated[
+        Path | None, typer.Option(help="Any kit, to check the key authority by.")
+    ] = None,
+) -> None:
+    """Verify a study's ledger, offline.
+
+    Exits 1 at the first fault, and 3 if the ledger is sound but the study is unfinished.
+    """
+    from wardfed_common.kit import read_kit
+    from wardfed_deploy.audit import audit
+
+    found = audit(folder, hospitals or [], read_kit(kit).authority if kit else None)
+    print(*map(printable, found.describe()), sep="\n")
+    raise typer.Exit(0 if found.ending else 3)

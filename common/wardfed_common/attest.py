@@ -1,0 +1,53 @@
+"""What is signed: each hospital's contribution, and each head of the central server's ledger."""
+
+from cryptography import x509
+
+from wardfed_common.identity import Role, sign, signer
+from wardfed_common.kit import Kit
+from wardfed_common.wire_pb2 import Contribution, Head, Layout
+
+
+def source_text(run: bytes, layout: Layout, source: Contribution) -> bytes:
+    """Where a contribution belongs: the study, the sum, the basis, the hospital and the round."""
+    shape = f"{layout.step} {layout.since} {layout.wide} {layout.narrow} {layout.paired:d}"
+    when = f"{source.exchange} {source.round} {source.basis}"
+    return f"{run.hex()} {shape} {when} {source.mask_key.hex()} {source.hospital}".encode()
+
+
+def sign_contribution(
+    kit: Kit, run: bytes, layout: Layout, made: Contribution, digest: bytes
+) -> None:
+    made.digest, made.certificate = digest, kit.pem()
+    made.signature = sign(kit.key, _contribution_text(run, layout, made))
+
+
+def check_contribution(
+    authority: x509.Certificate, run: bytes, layout: Layout, made: Contribution, pem: bytes
+) -> None:
+    """Raises ValueError unless the hospital that it names signed it."""
+    who = signer(authority, pem, _contribution_text(run, layout, made), made.signature)
+    if (who.name, who.role) != (made.hospital, Role.HOSPITAL):
+        raise ValueError(f"it is signed by {who.name}")
+
+
+def signed_head(kit: Kit, run: bytes, entries: int, digest: bytes) -> Head:
+    signature = sign(kit.key, _head_text(run, entries, digest))
+    return Head(entries=entries, digest=digest, signature=signature, certificate=kit.pem())
+
+
+def check_head(authority: x509.Certificate, run: bytes, head: Head) -> None:
+    """Raises ValueError unless the central server signed it."""
+    text = _head_text(run, head.entries, head.digest)
+    if (who := signer(authority, head.certificate, text, head.signature)).role != Role.SERVER:
+        raise ValueError(f"it is signed by {who.name}")
+
+
+def _contribution_text(run: bytes, layout: Layout, made: Contribution) -> bytes:
+    return b"wardfed contribution %s %s" % (
+        source_text(run, layout, made),
+        made.digest.hex().encode(),
+    )
+
+
+def _head_text(run: bytes, entries: int, digest: bytes) -> bytes:
+    return f"wardfed ledger {run.hex()} {entries} {digest.hex()}".encode()

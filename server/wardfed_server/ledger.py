@@ -1,0 +1,106 @@
+"""The central server's ledger: who took part in what, hash-chained and signed.
+
+New entries are saved inside the server's state first, and appended to the file second. So after a
+crash the file is completed, and never holds an entry that the state does not know.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from wardfed_common import store
+from wardfed_common.attest import signed_head
+from wardfed_common.consent import study_fingerprint
+from wardfed_common.kit import Kit
+from wardfed_common.ledger import FORMAT, Entry, digest_of, line_of
+from wardfed_common.wire_pb2 import FINISH, Contribution, ServerState, Step, Sum
+
+
+def record(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]) -> None:
+    """Puts into `after` the entries that lead to it. `reasons` say why hospitals were dropped."""
+    head, lines = before.ask.head, []
+    for entry in _entries(kit, before, after, reasons):
+        entry |= {"number": head.entries + 1, "previous": head.digest.hex()}
+        entry["time"] = datetime.now(UTC).isoformat(timespec="seconds")
+        head = signed_head(kit, after.ask.run, head.entries + 1, digest_of(entry))
+        lines.append(line_of(entry | {"signature": head.signature.hex()}))
+    if lines:
+        after.ledger_start = before.ledger_start + len(before.ledger_tail)
+        after.ledger_tail, after.ledger_edition = b"".join(lines), after.terms.edition
+        after.ask.head.CopyFrom(head)
+
+
+def complete(path: Path, state: ServerState) -> None:
+    """Makes the file end as the state says."""
+    size = path.stat().st_size if path.exists() else 0
+    start, tail = state.ledger_start, state.ledger_tail
+    if size < start or size > start + len(tail):
+        raise store.Damaged(path, "does not end where the server's state says")
+    if tail:
+        with path.open("ab+") as file:
+            written = os.pread(file.fileno(), len(tail), start)
+        # A power cut can leave zeros where the last append should be.
+        if not tail.startswith(written.rstrip(b"\0")):
+            raise store.Damaged(path, "does not end as the server's state says")
+        if written != tail:
+            store.append(path, start, tail)
+
+
+def _entries(
+    kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]
+) -> Iterator[Entry]:
+    ask = after.ask
+    if not ask.exchange:
+        return
+    opening = after.ledger_edition != after.terms.edition
+    if opening:
+        yield {
+            "kind": "study",
+            "format": FORMAT,
+            "study": after.terms.study,
+            "edition": after.terms.edition,
+            "fingerprint": study_fingerprint(after.terms.settings),
+            "run": ask.run.hex(),
+            "declined": list(after.left),
+            "authority": kit.authority.public_bytes(Encoding.PEM).decode(),
+            "certificate": kit.pem().decode(),
+        }
+    if after.sums > before.sums:
+        yield _sum(ask.totals[-1], ask.after)
+    old = {} if opening else {member.name: member.rows_id for member in before.ask.members}
+    new = {member.name: member.rows_id for member in ask.members}
+    if old != new:
+        yield {
+            "kind": "members",
+            "joined": sorted(new.keys() - old.keys()),
+            "dropped": {name: reasons.get(name, "") for name in sorted(old.keys() - new.keys())},
+            "new_rows": sorted(name for name in old.keys() & new.keys() if old[name] != new[name]),
+        }
+    if ask.step == FINISH and (opening or before.ask.step != FINISH):
+        ending = ask.ending
+        outcome = {"converged": ending.converged, "cause": ending.cause, "rounds": ending.rounds}
+        yield {"kind": "end", "hospitals": list(ending.hospitals), **outcome}
+
+
+def _sum(total: Sum, round_: int) -> Entry:
+    layout = total.layout
+    return {
+        "kind": "sum",
+        "step": Step.Name(layout.step).lower(),
+        "exchange": total.exchange,
+        "round": round_,
+        "layout": [layout.since, layout.wide, layout.narrow, layout.paired],
+        "contributors": [_contributor(each) for each in total.contributions],
+    }
+
+
+def _contributor(made: Contribution) -> Entry:
+    """A held candidate appears with the exchange, and the signature, that it was made with."""
+    entry: Entry = {
+        name: getattr(made, name) for name in ("hospital", "exchange", "round", "basis")
+    }
+    entry |= {name: getattr(made, name).hex() for name in ("mask_key", "digest", "signature")}
+    return entry | ({"certificate": made.certificate.decode()} if made.certificate else {})

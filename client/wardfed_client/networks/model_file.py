@@ -32,6 +32,7 @@ class Description(Settings):
     scaling: Scaling
     data: Data
     model: Model
+    provenance: dict[str, object] | None = None
 
 
 def write_model(folder: Path, module: nn.Module, description: Description) -> None:

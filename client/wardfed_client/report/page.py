@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from wardfed_client.report.plots import Plot
 
@@ -33,6 +34,19 @@ class Report:
 
 
 def render(report: Report) -> str:
+    return _template().render(report=report)
+
+
+def with_section(page: str, section: Section) -> str:
+    """A rendered page, with one more section at its end."""
+    template = _template()
+    context = template.new_context({"report": Report("", "", [], [section])})
+    body, end, rest = page.rpartition("</body>")
+    return "".join([body, *template.blocks["sections"](context), end, rest])
+
+
+@cache
+def _template() -> Template:
     pages = Environment(
         loader=PackageLoader("wardfed_client.report", "."),
         autoescape=True,
@@ -40,4 +54,4 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return pages.get_template("page.html").render(report=report)
+    return pages.get_template("page.html")

@@ -23,14 +23,12 @@ def merged(parts):
 
 
 def relayed(parts):
-    return merged(parts), list(sealed_sum.add([chunks for _, chunks in parts]))
+    return merged(parts), list(sealed_sum.add([chunks for _, chunks in parts], parts[0][0].layout))
 
 
 def unlocked(parts):
     total = merged(parts)
-    return total, list(
-        sealed_sum.unlock([chunks for _, chunks in parts], total.contributions, LOCK)
-    )
+    return total, list(sealed_sum.unlock([chunks for _, chunks in parts], total, LOCK))
 
 
 def opened(part, with_keys=KEYS):

@@ -11,8 +11,10 @@ from sums import KEYS, LOCK, RUN, merged, opened, relayed, sealed, summed, unloc
 from wardfed_common import bfv, fixed_point, keys, sealed_sum
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import WIDE_LIMIT, Values, narrow_steps
-from wardfed_common.sealed_sum import CAPACITY
 
+RING = bfv.RINGS[0]
+CAPACITY = RING.degree - 1
+FULL = [CAPACITY, 2 * CAPACITY, sealed_sum.LONG, 14 * (bfv.RINGS[1].degree - 1)]
 NOTHING = np.zeros(0)
 
 
@@ -66,7 +68,7 @@ def test_every_order_and_tree_gives_the_same_bits(draws, hospitals):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("length", [1, *(n * CAPACITY + d for n in (1, 2) for d in (-1, 0, 1))])
+@pytest.mark.parametrize("length", [1, *(n + d for n in FULL for d in (-1, 0, 1))])
 @pytest.mark.parametrize("zeros", [False, True])
 def test_lengths_around_a_ciphertext_are_exact_and_silent(length, zeros, dtype, capfd):
     steps = narrow_steps(dtype == np.float32)
@@ -107,8 +109,8 @@ def test_the_hospital_limit_has_noise_and_headroom_to_spare():
     # SEAL's budget is floor-ish log2(ceiling / largest noise). The analytic deviation is 210, so
     # the largest of 4,096 coefficients lies between 512 and 1,100, against a ceiling of 2,047.
     assert 500 < 3.5 * (bfv.HOSPITAL_LIMIT * bfv.NOISE_VARIANCE) ** 0.5 < bfv.NOISE_CEILING / 2
-    assert KEYS.bfv._decryptor.invariant_noise_budget(bfv.load(total[1][0])) in (0, 1)
-    assert KEYS.bfv._decryptor.invariant_noise_budget(bfv.load(parts[0][1][0])) in (6, 7)
+    assert KEYS.bfv[RING]._decryptor.invariant_noise_budget(RING.load(total[1][0])) in (0, 1)
+    assert KEYS.bfv[RING]._decryptor.invariant_noise_budget(RING.load(parts[0][1][0])) in (6, 7)
     with pytest.raises(WardfedError, match="at most 4096 hospitals"):
         unlocked([*parts, parts[0]])
 
@@ -124,7 +126,7 @@ def test_no_bit_flip_gives_a_wrong_total(parts):
     right, draws, caught = opened((described, chunks)), random.Random(0), 0
     for _ in range(400):
         damaged = [bytearray(each) for each in chunks]
-        draws.choice(damaged)[draws.randrange(bfv.FULL_SIZE)] ^= 1 << draws.randrange(8)
+        draws.choice(damaged)[draws.randrange(RING.full_size)] ^= 1 << draws.randrange(8)
         try:
             total = opened((described, list(map(bytes, damaged))))
         except ValueError:
@@ -160,11 +162,19 @@ def test_a_wrong_key_or_lock_is_caught(parts):
     with pytest.raises(ValueError, match="checksum"):
         opened(unlocked(parts), stranger)
     total = merged(parts)
-    chunks = sealed_sum.unlock(
-        [c for _, c in parts], total.contributions, X25519PrivateKey.generate()
-    )
+    chunks = sealed_sum.unlock([c for _, c in parts], total, X25519PrivateKey.generate())
     with pytest.raises(ValueError, match="checksum"):
         sealed_sum.open_total(total, chunks, KEYS, RUN)
+
+
+@given(st.integers(0, 2**32), st.sampled_from(["random", "largest", "smallest"]))
+def test_the_checksum_equals_its_definition(seed, kind):
+    draws, size = np.random.default_rng(seed), max(bfv.DEGREES)
+    values = draws.integers(-(2**47), 2**47, size)
+    values = {"random": values, "largest": abs(values), "smallest": -abs(values)}[kind]
+    weights = draws.integers(1, sealed_sum.PRIME, size)
+    expected = (sum(map(int.__mul__, values.tolist(), weights.tolist())) + 5) % sealed_sum.PRIME
+    assert sealed_sum._checksum(values, weights, 5) == expected
 
 
 def test_a_sum_that_wraps_is_caught():
@@ -174,27 +184,31 @@ def test_a_sum_that_wraps_is_caught():
 
 def test_masks_and_ciphertexts_are_new_every_time():
     first, second = (sealed(Values(np.ones(3)), "a") for _ in range(2))
-    plain = [KEYS.bfv.decrypt(bfv.load(chunks[0])) for _, chunks in (first, second)]
+    plain = [KEYS.bfv[RING].decrypt(RING.load(chunks[0])) for _, chunks in (first, second)]
     assert not np.any(plain[0] == plain[1])
 
 
-@pytest.mark.parametrize("junk", [b"", b"\xff" * bfv.FULL_SIZE, bytes(bfv.FULL_SIZE), b"\x00" * 99])
+@pytest.mark.parametrize(
+    "junk", [b"", b"\xff" * RING.full_size, bytes(RING.full_size), b"\x00" * 99]
+)
 def test_a_part_that_is_no_ciphertext_is_named(parts, junk):
     with pytest.raises(sealed_sum.BadPart) as error:
-        list(sealed_sum.add([parts[0][1], [junk, junk], parts[1][1]]))
+        list(sealed_sum.add([parts[0][1], [junk, junk], parts[1][1]], parts[0][0].layout))
     assert error.value.index == 1
 
 
-def test_seal_contract():
+@pytest.mark.parametrize("ring", bfv.RINGS, ids=lambda ring: ring.degree)
+def test_seal_contract(ring):
     """What bfv.py assumes of SEAL and its bindings, against SEAL's own text form of a plaintext."""
-    coefficients = np.zeros(bfv.DEGREE, np.uint64)
+    coefficients = np.zeros(ring.degree, np.uint64)
     coefficients[[0, 2]] = 3, bfv.PLAIN_MODULUS - 1
-    assert bfv._plaintext(coefficients).to_string() == "FFFFFFFFFFFF" + "x^2 + 3"
-    seeded = KEYS.bfv.encrypt(coefficients)
-    full = bfv.dump(bfv.load(seeded))
-    assert (len(seeded), len(full)) == (8 * 4096 + 64, 16 * 4096)
-    assert np.array_equal(KEYS.bfv.decrypt(bfv.load(full)), coefficients)
-    qualifiers = bfv._context().first_context_data().qualifiers()
+    assert ring._plaintext(coefficients).to_string() == "FFFFFFFFFFFF" + "x^2 + 3"
+    seeded = KEYS.bfv[ring].encrypt(coefficients)
+    full = ring.dump(ring.load(seeded))
+    assert (len(seeded), len(full)) == (8 * ring.degree + 64, 16 * ring.degree)
+    assert np.array_equal(KEYS.bfv[ring].decrypt(ring.load(full)), coefficients)
+    assert KEYS.bfv[ring]._decryptor.invariant_noise_budget(ring.load(full)) in (6, 7)
+    qualifiers = ring._context.first_context_data().qualifiers()
     assert qualifiers.parameters_set()
     assert qualifiers.sec_level == bfv.seal.SEC_LEVEL_TYPE.TC128
 

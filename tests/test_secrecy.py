@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 
 from harness import Net
 from wardfed_common import bfv, sealed_sum, store
+from wardfed_common.keys import hospital_keys
 from wardfed_common.kit import read_kit
 from wardfed_common.wire_pb2 import Answer, ServerState
 
+RING = bfv.RINGS[0]
 SERVERS = ["server", "north", "east"]
 
 
@@ -36,11 +39,7 @@ def held_by(net, server):
 
 def test_no_servers_kit_state_or_log_holds_a_hospitals_key_or_the_model(net):
     (key,) = (net.kits / "a/shared-keys").iterdir()
-    secrets = [
-        key.read_bytes()[:32],
-        key.read_bytes()[-64:-32],
-        (net.kits / "a/own.key").read_bytes(),
-    ]
+    secrets = [net.keys.secret, key.read_bytes()[-64:-32], (net.kits / "a/own.key").read_bytes()]
     secrets += [value.tobytes() for value in net.model("a")]
     for server in SERVERS:
         files = [
@@ -54,15 +53,15 @@ def test_no_servers_kit_state_or_log_holds_a_hospitals_key_or_the_model(net):
 
 def test_nothing_in_a_servers_kit_is_a_decryption_key(net):
     for path in (p for server in SERVERS for p in (net.kits / server).rglob("*") if p.is_file()):
-        for skipped in (0, 32):
-            with pytest.raises((RuntimeError, ValueError)):
-                bfv.SecretKey(path.read_bytes()[skipped:])
+        assert path.stat().st_size < 8000  # SEAL's smallest key has 4,096 coefficients
+        with pytest.raises((RuntimeError, ValueError, DecodeError)):
+            hospital_keys(path.read_bytes(), bytes(32))
     assert [server for server in SERVERS if (net.kits / server / "lock.key").exists()] == ["server"]
 
 
 def test_a_hospitals_key_opens_the_total(net):
     total = net.ask.totals[0]
-    chunks = net.saved.blobs[0].pieces(bfv.FULL_SIZE)
+    chunks = net.saved.blobs[0].pieces(RING.full_size)
     opened = sealed_sum.open_total(total, chunks, net.keys, net.ask.run)
     np.testing.assert_allclose(opened.wide[-3:], net.model("a"))
 
@@ -71,10 +70,10 @@ def test_a_hospitals_key_opens_the_total(net):
 def test_a_local_server_with_a_hospitals_key_reads_no_candidate_and_no_clusters_sum(net, server):
     parts = list(held_by(net, server))
     assert len(parts) == 2
-    own_sum = next(sealed_sum.add([chunks for _, chunks in parts]))
+    own_sum = next(sealed_sum.add([chunks for _, chunks in parts], parts[0][0].layout))
     for chunk in (*(chunks[0] for _, chunks in parts), own_sum):
         # A candidate is nearly all zeros. Under the mask, every bit is a coin toss.
-        plain = net.keys.bfv.decrypt(bfv.load(chunk))
+        plain = net.keys.bfv[RING].decrypt(RING.load(chunk))
         ones = [np.mean((plain >> np.uint64(bit)) & np.uint64(1)) for bit in range(48)]
         assert 0.45 < min(ones) < max(ones) < 0.55
     for described, chunks in parts:
@@ -87,7 +86,7 @@ def test_the_central_server_with_a_hospitals_key_does_read_its_childrens_sums(ne
     lock = read_kit(net.kits / "server").lock_key()
     shares = []
     for described, chunks in held_by(net, "server"):
-        unlocked = sealed_sum.unlock([chunks], described.contributions, lock)
+        unlocked = sealed_sum.unlock([chunks], described, lock)
         shares.append(sealed_sum.open_total(described, unlocked, net.keys, net.ask.run).wide[1])
     rows = [problem["rows"] for problem in net.problems.values()]
     assert shares[0] == pytest.approx(net.problems["a"]["rows"] / sum(rows))

@@ -1,6 +1,5 @@
 """The hospital's ClientApp, and the process that runs it over wardfed's own link."""
 
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -11,6 +10,7 @@ from flwr.clientapp import ClientApp
 
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital, introduction
+from wardfed_client.policy import Declined
 from wardfed_common import flower, store
 from wardfed_common.errors import WardfedError
 from wardfed_common.farewell import PARTING
@@ -46,7 +46,12 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
     with store.claimed(state):
         hospital = Hospital(kit, site, state)
         if not (hospital.finished and hospital.saved.released):
-            _take_part(hospital, connect)
+            try:
+                _take_part(hospital, connect)
+            except Declined as refusal:
+                log.warning(f"declining the study {site.study.name}: {refusal}")
+                leave(kit, site, str(refusal), connect)
+                raise WardfedError(f"declined the study {site.study.name}: {refusal}") from None
     if not hospital.finished:
         return
     if failure := hospital.saved.confirmation.failure:
@@ -57,7 +62,7 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
 def _take_part(hospital: Hospital, connect: str | None) -> None:
     app, context, bell = client_app(lambda _: nullcontext(hospital)), flower.own_context(), Bell()
     route = route_up(hospital.kit, connect)
-    with Uplink(route, hospital.hello(), hospital.state, bell) as uplink:
+    with Uplink(route, hospital.hello(), None, bell) as uplink:
         leave_at = monotonic() + PARTING
         try:
             while not uplink.released and not (hospital.finished and monotonic() > leave_at):
@@ -80,7 +85,7 @@ def leave(kit: Kit, site: Site, reason: str, connect: str | None) -> None:
     """Declines a study or leaves it, and returns once the central server has saved that."""
     hello, bell = introduction(kit, site), Bell()
     hello.leaving = reason
-    with Uplink(route_up(kit, connect), hello, Path(tempfile.gettempdir()), bell) as uplink:
+    with Uplink(route_up(kit, connect), hello, None, bell) as uplink:
         while not uplink.released:
             bell.wait()
     log.info(f"{kit.name} is out of the study {site.study.name}")

@@ -45,14 +45,18 @@ def flagged(values: Values, unfit: bool = False) -> Values:
 
 
 def follow(
-    ask: Ask, blobs: Sequence[Blob], keys: HospitalKeys, problem: Callable[[Census], Problem]
+    ask: Ask,
+    blobs: Sequence[Blob],
+    keys: HospitalKeys,
+    problem: Callable[[Census], Problem],
+    quorum: int = FEWEST_HOSPITALS,
 ) -> Basis:
     basis = Basis()
     for total, blob in zip(ask.totals, blobs, strict=True):
         try:
             if total.basis:
                 basis = _unpack(from_hospitals(keys, ask.run, total.basis))
-            _check_contributors(total, basis, ask.omit_absent)
+            _check_contributors(total, basis, ask.omit_absent, quorum)
             chunks = blob.pieces(sealed_sum.chunk_size(total))
             opened = sealed_sum.open_total(total, chunks, keys, ask.run)
         except (ValueError, InvalidTag) as error:
@@ -94,10 +98,10 @@ def _unpack(plain: bytes) -> Basis:
     return Basis(0, since, census, Progress(notes=notes), arrays["history"])
 
 
-def _check_contributors(total: Sum, basis: Basis, may_omit: bool) -> None:
+def _check_contributors(total: Sum, basis: Basis, may_omit: bool, quorum: int) -> None:
     names = {each.hospital for each in total.contributions}
-    if sum(each.exchange == total.exchange for each in total.contributions) < FEWEST_HOSPITALS:
-        raise ValueError(f"it has fewer than {FEWEST_HOSPITALS} fresh contributions")
+    if sum(each.exchange == total.exchange for each in total.contributions) < quorum:
+        raise ValueError(f"it has fewer than {quorum} fresh contributions")
     if total.layout.step != SET_UP:
         members = set(basis.census.hospitals if basis.census else ())
         if names != members and not (may_omit and total.layout.step == TRAIN and names < members):

@@ -36,6 +36,8 @@ class Site:
     """None for the analyst, who has no rows and only reads the final totals."""
     columns: Path | None = None
     """The hospital's own names for the study's columns and levels."""
+    policy: Path | None = None
+    """A policy file that holds as well as the one in its kit."""
 
 
 @dataclass(frozen=True)

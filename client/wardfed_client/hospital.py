@@ -9,10 +9,12 @@ import numpy as np
 import safetensors.numpy
 
 from wardfed_client import basis as bases
-from wardfed_client import provenance, row_record
+from wardfed_client import policy, provenance, row_record
 from wardfed_client.basis import Basis
 from wardfed_client.contract import Arrays, Census, Cohort, Outcome, Problem, Site
 from wardfed_client.kinds import read_cohort
+from wardfed_client.privacy.budget import statement
+from wardfed_client.privacy.releases import Releases
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common import kit as files
 from wardfed_common.attest import check_head, sign_contribution
@@ -64,6 +66,7 @@ class Hospital:
         self._problems: dict[bytes, Problem] = {}
         self.saved = HospitalState(settings=self._hello.settings, edition=site.study.edition)
         self._own: Arrays = {}
+        self._releases = Releases(site, state) if site.study.privacy else None
         if saved := store.load_first(self._records / "hospital"):
             self.saved = HospitalState.FromString(saved.body)
             self._own = safetensors.numpy.load(saved.blobs[0].whole())
@@ -79,10 +82,17 @@ class Hospital:
 
     @cached_property
     def cohort(self) -> Cohort:
+        if self._releases:
+            return self._releases.read_cohort()
         return row_record.usable(read_cohort(self.site), self._records)
 
     @cached_property
     def _rows(self) -> Rows:
+        """Nothing is offered to a study, or made for it, until the policy has been met."""
+        if self.site.data:
+            policy.enforce(self.kit.folder, self.site, self.state, lambda: self.cohort)
+        if self._releases:
+            return self._releases.describe(self.cohort)
         secret = derive(self.kit.secret(files.OWN_KEY), b"rows" + self.site.study.name.encode())
         return row_record.describe(self.cohort, self._records, secret)
 
@@ -145,7 +155,12 @@ class Hospital:
             self.saved.head_entries, self.saved.heads_size = ask.head.entries, start + len(line)
 
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
-        progress = basis.progress
+        progress, releases = basis.progress, self._releases
+        if releases:
+            releases.pay(ask)
+        if ask.step == SET_UP and releases:
+            noisy = releases.set_up(self.cohort, is_first=basis.census is None)
+            return self._seal(ask, basis, SET_UP, Values(noisy))
         if ask.step == SET_UP:
             statistics = np.concatenate([[len(self.cohort.row_keys)], self.cohort.statistics()])
             return self._seal(ask, basis, SET_UP, Values(statistics))
@@ -155,7 +170,10 @@ class Hospital:
         if not progress.repeat and (
             ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
         ):
-            return self._seal(ask, basis, EVALUATE, Values(problem.evaluation(progress)))
+            sums = (
+                releases.evaluation(problem, progress) if releases else problem.evaluation(progress)
+            )
+            return self._seal(ask, basis, EVALUATE, Values(sums))
         self._train(ask, basis, problem)
         return self._seal(ask, basis, TRAIN, problem.method.candidate(self._own, progress))
 
@@ -163,7 +181,11 @@ class Hospital:
         """Runs the rounds that the coin skipped, and then this one, unless that is done already."""
         centre = basis.progress.centre
         averaged = {each.hospital for each in ask.totals[-1].contributions}
-        if ask.omit_absent and self._own and self.kit.name not in averaged:
+        if (
+            self.site.study.training.absent == "omit"
+            and self._own
+            and self.kit.name not in averaged
+        ):
             centre = None  # the textbook rule: whoever missed the average keeps its own candidate
         for round_ in range(max(self.saved.round, ask.after) + 1, ask.round + 1):
             with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
@@ -172,7 +194,7 @@ class Hospital:
 
     def _seal(self, ask: Ask, basis: Basis, step: "Step.ValueType", values: Values) -> Parcel:
         self._save()
-        if step == SET_UP or not any(self._records.glob("rows-*")):
+        if not self._releases and (step == SET_UP or not any(self._records.glob("rows-*"))):
             row_record.record(self.cohort, self._records, self._rows.id)
         unfit = not fixed_point.fits(values)
         if unfit:
@@ -191,7 +213,7 @@ class Hospital:
             described.repeat = basis.progress.repeat
             log.info(f"round {self.saved.round}: sealed a candidate")
         report = Report(loss=basis.progress.loss, distance=basis.progress.distance)
-        blob = spool(chunks, self.state)
+        blob = spool(chunks, None)
         sign_contribution(self.kit, ask.run, layout, described.contributions[0], blob.digest)
         answer = Answer(exchange=ask.exchange, sum=described, report=report)
         return Parcel(answer.SerializeToString(), (blob,))
@@ -226,14 +248,16 @@ class Hospital:
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
             provenance.stamp(
-                draft, provenance.provenance_of(ask, self.saved.settings, privacy=None)
+                draft,
+                provenance.provenance_of(ask, self.saved.settings, statement(self.site.study)),
             )
         verdict = "converged" if ending.converged else "ended unconverged"
         log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
         return metrics
 
     def _basis(self, ask: Ask, parcel: Parcel) -> Basis:
-        return bases.follow(ask, parcel.blobs, self._keys_for(ask), self._problem)
+        quorum = self.site.study.waiting.quorum
+        return bases.follow(ask, parcel.blobs, self._keys_for(ask), self._problem, quorum)
 
     def _problem(self, census: Census | None) -> Problem:
         assert census, "the first total of every study is a set-up"

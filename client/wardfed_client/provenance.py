@@ -46,7 +46,7 @@ def _section(provenance: Mapping[str, Any]) -> Section:
             f"Study: edition {provenance['edition']} of {provenance['study_fingerprint']}.",
             f"Hospitals: {', '.join(provenance['hospitals'])}.",
             f"Ledger: {ledger['entries']} entries, with the head {ledger['head']}.",
-            f"Privacy spent: {pairs(privacy)}."
+            f"Privacy spent: ε = {privacy['epsilon']:g} and δ = {privacy['delta']:g}."
             if privacy
             else "Differential privacy was not used.",
             f"Software: {pairs(provenance['software'])}.",

@@ -5,12 +5,13 @@ coefficients of a fixed size, and SEAL's headers are put back here, so that SEAL
 header or inflates a stream that came from another node.
 """
 
+import io
 import math
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property
 from typing import Any, NewType
 
 import numpy as np
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 from wardfed_common.fixed_point import COEFFICIENT_BITS, HEADROOM_BITS
 
-DEGREE = 4096
+DEGREES = (4096, 16384)  # the first pads a short vector less, and the second is faster
 MODULUS_BITS = 60
 PLAIN_MODULUS = 1 << COEFFICIENT_BITS
 
@@ -34,103 +35,120 @@ HOSPITAL_LIMIT = min(NOISE_LIMIT, 2**HEADROOM_BITS)
 
 _HEADER = 16
 _SEED = 64
-_POLYNOMIAL = 8 * DEGREE
-SEEDED_SIZE = _POLYNOMIAL + _SEED
-FULL_SIZE = 2 * _POLYNOMIAL
 
 Ciphertext = NewType("Ciphertext", object)
+Buffer = bytes | memoryview
 Coefficients = NDArray[np.uint64]
 
 
-class SecretKey:
-    """The decryption key that hospitals share."""
+class Ring:
+    """Ciphertexts of one degree, and all that can be done to them without a key."""
 
-    def __init__(self, saved: bytes) -> None:
-        key = _load(seal.SecretKey(), saved)
-        self._encryptor = seal.Encryptor(_context(), key)
-        self._decryptor = seal.Decryptor(_context(), key)
+    def __init__(self, degree: int) -> None:
+        self.degree = degree
+        self.seeded_size, self.full_size = 8 * degree + _SEED, 16 * degree
+
+    def new_key(self) -> bytes:
+        return _save(seal.KeyGenerator(self._context).secret_key())
+
+    def load(self, data: bytes) -> Ciphertext:
+        """Raises ValueError unless `data` is a ciphertext, seeded or full."""
+        seeded_head, seed_head, full_head = self._framing
+        if len(data) == self.seeded_size:
+            body: list[Buffer] = [seeded_head, memoryview(data)[:-_SEED], seed_head, data[-_SEED:]]
+        elif len(data) == self.full_size:
+            body = [full_head, data]
+        else:
+            raise ValueError("a ciphertext has the wrong size")
+        try:
+            ciphertext = self._load(seal.Ciphertext(), _framed(body))
+        except RuntimeError as error:
+            raise ValueError(f"SEAL rejects a ciphertext: {error}") from None
+        if ciphertext.is_transparent():
+            raise ValueError("a ciphertext is not encrypted")
+        return Ciphertext(ciphertext)
+
+    def dump(self, ciphertext: Ciphertext) -> bytes:
+        return _body(ciphertext)[-self.full_size :]
+
+    def add_into(self, total: Ciphertext, part: Ciphertext) -> None:
+        self._evaluator.add_inplace(total, part)
+
+    def subtract_plain(self, total: Ciphertext, coefficients: Coefficients) -> None:
+        self._evaluator.sub_plain_inplace(total, self._plaintext(coefficients))
+
+    @cached_property
+    def _context(self) -> Any:
+        parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
+        parameters.set_poly_modulus_degree(self.degree)
+        parameters.set_coeff_modulus(seal.CoeffModulus.Create(self.degree, [MODULUS_BITS]))
+        parameters.set_plain_modulus(seal.Modulus(PLAIN_MODULUS))
+        return seal.SEALContext(parameters, False, seal.SEC_LEVEL_TYPE.TC128)
+
+    @cached_property
+    def _evaluator(self) -> Any:
+        return seal.Evaluator(self._context)
+
+    @cached_property
+    def _framing(self) -> tuple[bytes, bytes, bytes]:
+        """What SEAL writes before a seeded ciphertext, before its seed, and before a full one."""
+        encryptor = seal.Encryptor(self._context, seal.KeyGenerator(self._context).secret_key())
+        seeded, full = _body(encryptor.encrypt_zero_symmetric()), seal.Ciphertext()
+        encryptor.encrypt_zero_symmetric(full)
+        full_head = _body(full)[: -self.full_size]
+        start = len(full_head)
+        return seeded[:start], seeded[start + 8 * self.degree : -_SEED], full_head
+
+    def _plaintext(self, coefficients: Coefficients) -> Any:
+        count, no_parameters, scale = len(coefficients), bytes(32), 1.0
+        array = _framed(
+            [struct.pack("<Q", count), coefficients.astype("<u8", copy=False).data.cast("B")]
+        )
+        body = [no_parameters, struct.pack("<Qd", count, scale), *array]
+        return self._load(seal.Plaintext(), _framed(body))
+
+    def _load(self, item: Any, pieces: Sequence[Buffer]) -> Any:
+        fd = _files.inward.fileno()
+        os.ftruncate(fd, os.pwritev(fd, pieces, 0))
+        item.load(self._context, f"/proc/self/fd/{fd}")
+        return item
+
+
+RINGS = tuple(Ring(degree) for degree in DEGREES)
+
+
+class SecretKey:
+    """The decryption key that hospitals share, for one ring."""
+
+    def __init__(self, ring: Ring, saved: bytes) -> None:
+        key = ring._load(seal.SecretKey(), [saved])
+        self._ring = ring
+        self._encryptor = seal.Encryptor(ring._context, key)
+        self._decryptor = seal.Decryptor(ring._context, key)
 
     def encrypt(self, coefficients: Coefficients) -> bytes:
         """The seeded form: one polynomial, and the seed of the other."""
-        body = _body(self._encryptor.encrypt_symmetric(_plaintext(coefficients)))
-        start = len(_framing()[0])
-        return body[start : start + _POLYNOMIAL] + body[-_SEED:]
+        ring = self._ring
+        body = memoryview(_body(self._encryptor.encrypt_symmetric(ring._plaintext(coefficients))))
+        return b"".join([body[len(ring._framing[0]) :][: 8 * ring.degree], body[-_SEED:]])
 
     def decrypt(self, ciphertext: Ciphertext) -> Coefficients:
         plain = seal.Plaintext()
         self._decryptor.decrypt(ciphertext, plain)
-        body, count = _body(plain), plain.coeff_count()  # trailing zeros are dropped
-        coefficients = np.zeros(DEGREE, np.uint64)
-        coefficients[:count] = np.frombuffer(body, "<u8", count, len(body) - 8 * count)
-        return coefficients
+        plain.resize(self._ring.degree)  # decryption drops trailing zeros
+        body = _body(plain)
+        return np.frombuffer(body, "<u8", offset=len(body) - 8 * self._ring.degree)
 
 
-def new_key() -> bytes:
-    return _save(seal.KeyGenerator(_context()).secret_key())
+class _Files(threading.local):
+    """Each thread's files in memory, to and from SEAL."""
+
+    def __init__(self) -> None:
+        self.inward, self.outward = (io.FileIO(os.memfd_create("seal"), "r+") for _ in range(2))
+        self.unzstd = zstandard.ZstdDecompressor()
 
 
-def load(data: bytes) -> Ciphertext:
-    """Raises ValueError unless `data` is a ciphertext, seeded or full."""
-    seeded_head, seed_head, full_head = _framing()
-    if len(data) == SEEDED_SIZE:
-        body = b"".join([seeded_head, data[:_POLYNOMIAL], seed_head, data[_POLYNOMIAL:]])
-    elif len(data) == FULL_SIZE:
-        body = full_head + data
-    else:
-        raise ValueError("a ciphertext has the wrong size")
-    try:
-        ciphertext = _load(seal.Ciphertext(), _framed(body))
-    except RuntimeError as error:
-        raise ValueError(f"SEAL rejects a ciphertext: {error}") from None
-    if ciphertext.is_transparent():
-        raise ValueError("a ciphertext is not encrypted")
-    return Ciphertext(ciphertext)
-
-
-def dump(ciphertext: Ciphertext) -> bytes:
-    return _body(ciphertext)[-FULL_SIZE:]
-
-
-def add_into(total: Ciphertext, part: Ciphertext) -> None:
-    _evaluator().add_inplace(total, part)
-
-
-def subtract_plain(total: Ciphertext, coefficients: Coefficients) -> None:
-    _evaluator().sub_plain_inplace(total, _plaintext(coefficients))
-
-
-@cache
-def _context() -> Any:
-    parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
-    parameters.set_poly_modulus_degree(DEGREE)
-    parameters.set_coeff_modulus(seal.CoeffModulus.Create(DEGREE, [MODULUS_BITS]))
-    parameters.set_plain_modulus(seal.Modulus(PLAIN_MODULUS))
-    return seal.SEALContext(parameters, False, seal.SEC_LEVEL_TYPE.TC128)
-
-
-@cache
-def _evaluator() -> Any:
-    return seal.Evaluator(_context())
-
-
-@cache
-def _framing() -> tuple[bytes, bytes, bytes]:
-    """What SEAL writes before a seeded ciphertext, before its seed, and before a full one."""
-    encryptor = seal.Encryptor(_context(), seal.KeyGenerator(_context()).secret_key())
-    seeded, full = _body(encryptor.encrypt_zero_symmetric()), seal.Ciphertext()
-    encryptor.encrypt_zero_symmetric(full)
-    full_head = _body(full)[:-FULL_SIZE]
-    start = len(full_head)
-    return seeded[:start], seeded[start + _POLYNOMIAL : -_SEED], full_head
-
-
-def _plaintext(coefficients: Coefficients) -> Any:
-    count = len(coefficients)
-    array = _framed(struct.pack("<Q", count) + coefficients.astype("<u8", copy=False).tobytes())
-    no_parameters, scale = bytes(32), 1.0
-    return _load(
-        seal.Plaintext(), _framed(no_parameters + struct.pack("<Qd", count, scale) + array)
-    )
+_files = _Files()
 
 
 @cache
@@ -138,32 +156,17 @@ def _magic_and_version() -> bytes:
     return _save(seal.Plaintext())[:5]
 
 
-def _framed(body: bytes) -> bytes:
+def _framed(body: Sequence[Buffer]) -> list[Buffer]:
     """`body` under SEAL's header for an uncompressed object."""
-    return _magic_and_version() + struct.pack("<3xQ", _HEADER + len(body)) + body
+    return [_magic_and_version() + struct.pack("<3xQ", _HEADER + sum(map(len, body))), *body]
 
 
 def _body(item: Any) -> bytes:
-    return zstandard.decompress(_save(item)[_HEADER:], max_output_size=2 * FULL_SIZE)
+    largest = RINGS[-1].full_size + 256
+    return _files.unzstd.decompress(memoryview(_save(item))[_HEADER:], max_output_size=largest)
 
 
 def _save(item: Any) -> bytes:
-    with _memory_file() as (fd, path):
-        item.save(path)
-        return os.pread(fd, os.fstat(fd).st_size, 0)
-
-
-def _load(item: Any, data: bytes) -> Any:
-    with _memory_file() as (fd, path):
-        os.write(fd, data)
-        item.load(_context(), path)
-    return item
-
-
-@contextmanager
-def _memory_file() -> Iterator[tuple[int, str]]:
-    fd = os.memfd_create("seal")
-    try:
-        yield fd, f"/proc/self/fd/{fd}"
-    finally:
-        os.close(fd)
+    fd = _files.outward.fileno()
+    item.save(f"/proc/self/fd/{fd}")
+    return os.pread(fd, os.fstat(fd).st_size, 0)

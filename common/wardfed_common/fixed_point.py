@@ -23,6 +23,7 @@ LIMBS = 5
 FRACTION_BITS = 80
 WIDE_LIMIT = 2.0 ** (LIMBS * LIMB_BITS - FRACTION_BITS)
 _HALF_BITS = COEFFICIENT_BITS // 2
+_BLOCK = 1 << 15  # values at a time, so that temporaries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -72,27 +73,32 @@ def wide_values(integers: Integers) -> Vector:
 def encode(values: Values) -> Integers:
     if not fits(values):
         raise OverflowError("a value is not finite, or is too large for its format")
-    wide, count = wide_integers(values.wide), len(values.narrow)
-    integers = np.empty(coefficients(len(values.wide), count, values.paired), np.int64)
+    wide, each = wide_integers(values.wide), 1 + values.paired
+    integers = np.empty(coefficients(len(values.wide), len(values.narrow), values.paired), np.int64)
     integers[: len(wide)] = wide
-    steps = values.narrow * narrow_steps(values.paired)
-    narrow = integers[len(wide) :]
-    narrow[:] = np.rint(steps, out=steps)[: len(narrow)]
-    if values.paired:  # the first half of the values lie low, and the second half high
-        narrow[: count // 2] += steps[len(narrow) :].astype(np.int64) << _HALF_BITS
+    for at in range(0, len(values.narrow), _BLOCK):
+        steps = np.rint(values.narrow[at : at + _BLOCK] * narrow_steps(values.paired))
+        low, high = steps[::each].astype(np.int64), steps[1::2]
+        if values.paired:
+            low[: len(high)] += high.astype(np.int64) << _HALF_BITS
+        integers[len(wide) + at // each :][: len(low)] = low
     return integers
 
 
 def decode(integers: Integers, wide: int, narrow: int, paired: bool) -> Values:
-    whole = integers[wide * LIMBS :]
-    steps: Floats = np.empty(narrow, np.float32 if paired else np.float64)
-    if paired:
-        high = (whole + (1 << (_HALF_BITS - 1))) >> _HALF_BITS
-        steps[len(whole) :] = high[: narrow // 2]
-        whole = whole - (high << _HALF_BITS)
-    steps[: len(whole)] = whole
-    steps /= narrow_steps(paired)
-    return Values(wide_values(integers[: wide * LIMBS]), steps)
+    values: Floats = np.empty(narrow, np.float32 if paired else np.float64)
+    each = 1 + paired
+    for at in range(0, narrow, _BLOCK):
+        steps, low = (
+            values[at : at + _BLOCK],
+            integers[wide * LIMBS + at // each :][: _BLOCK // each],
+        )
+        if paired:
+            high = (low + (1 << (_HALF_BITS - 1))) >> _HALF_BITS
+            steps[1::2], low = high[: len(steps) // 2], low - (high << _HALF_BITS)
+        steps[::each] = low
+        steps /= narrow_steps(paired)
+    return Values(wide_values(integers[: wide * LIMBS]), values)
 
 
 def coefficients(wide: int, narrow: int, paired: bool) -> int:

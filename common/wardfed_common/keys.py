@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from wardfed_common import bfv
+from wardfed_common.wire_pb2 import SharedKey
 
 Stream = Callable[[int], bfv.Coefficients]
 """Gives the next so many uniform 64-bit words."""
@@ -24,7 +25,7 @@ _ANY_LOCK = X25519PrivateKey.generate()
 
 @dataclass(frozen=True, repr=False)
 class HospitalKeys:
-    bfv: bfv.SecretKey
+    bfv: Mapping[bfv.Ring, bfv.SecretKey]
     secret: bytes
     """Shared by all hospitals, for checksums and the basis."""
     lock: X25519PublicKey
@@ -32,7 +33,8 @@ class HospitalKeys:
 
 
 def new_shared_key() -> bytes:
-    return os.urandom(_SECRET) + bfv.new_key()
+    rings = {ring.degree: ring.new_key() for ring in bfv.RINGS}
+    return SharedKey(secret=os.urandom(_SECRET), rings=rings).SerializeToString()
 
 
 def key_id(shared_key: bytes) -> str:
@@ -40,8 +42,9 @@ def key_id(shared_key: bytes) -> str:
 
 
 def hospital_keys(shared_key: bytes, lock: bytes) -> HospitalKeys:
-    secret, saved = shared_key[:_SECRET], shared_key[_SECRET:]
-    return HospitalKeys(bfv.SecretKey(saved), secret, X25519PublicKey.from_public_bytes(lock))
+    saved = SharedKey.FromString(shared_key)
+    rings = {ring: bfv.SecretKey(ring, saved.rings[ring.degree]) for ring in bfv.RINGS}
+    return HospitalKeys(rings, saved.secret, X25519PublicKey.from_public_bytes(lock))
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:

@@ -27,6 +27,7 @@ LOCK_KEY = "lock.key"  # the central server's
 ROSTERS = "roster"  # the central server's: 1.json, 2.json and so on; the last one holds
 LOCK = "lock.pub"  # hospitals'
 OWN_KEY = "own.key"  # one hospital's alone
+POLICY = "policy.toml"  # a hospital's, which it writes itself
 SHARED_KEYS = "shared-keys"  # hospitals': the decryption keys, by id
 
 S = TypeVar("S", bound=Settings)

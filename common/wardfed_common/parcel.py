@@ -54,8 +54,13 @@ def in_file(fd: int, start: int, size: int) -> Blob:
     return Blob(size, read)
 
 
-def spool(pieces: Iterable[bytes], folder: Path) -> Blob:
-    """Writes to a file without a name, so that a crash leaves nothing behind."""
+def spool(pieces: Iterable[bytes], folder: Path | None) -> Blob:
+    """Writes to a file without a name, so that a crash leaves nothing behind.
+
+    A hospital gives no folder: it has the model in memory anyway, and only one link.
+    """
+    if folder is None:
+        return in_memory(b"".join(pieces))
     with tempfile.TemporaryFile(dir=folder) as file:
         file.writelines(pieces)
         file.flush()

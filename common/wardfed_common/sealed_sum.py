@@ -25,7 +25,7 @@ from wardfed_common.fixed_point import Integers, Values
 from wardfed_common.keys import HospitalKeys, mask_of, new_mask, stream
 from wardfed_common.wire_pb2 import Contribution, Layout, Step, Sum
 
-CAPACITY = bfv.DEGREE - 1  # the last coefficient is the checksum
+LONG = 100_000  # coefficients, from which the larger ring pays for its padding
 PRIME = 2**31 - 1  # odd, so a sum that wrapped modulo 2^48 does not pass
 _LOW_BITS = np.uint64(bfv.PLAIN_MODULUS - 1)
 _SPARE_BITS = 64 - fixed_point.COEFFICIENT_BITS
@@ -46,63 +46,70 @@ def layout_of(values: Values, step: "Step.ValueType", since: int = 0) -> Layout:
     return Layout(step=step, since=since, wide=wide, narrow=narrow, paired=values.paired)
 
 
+def ring_of(layout: Layout) -> bfv.Ring:
+    return bfv.RINGS[_length(layout) >= LONG]
+
+
 def chunk_count(layout: Layout) -> int:
-    return -(-_length(layout) // CAPACITY)
+    capacity = ring_of(layout).degree - 1  # the last coefficient is the checksum
+    return -(-_length(layout) // capacity)
 
 
 def chunk_size(described: Sum) -> int:
-    return bfv.SEEDED_SIZE if described.seeded else bfv.FULL_SIZE
+    ring = ring_of(described.layout)
+    return ring.seeded_size if described.seeded else ring.full_size
 
 
 def seal(
     values: Values, keys: HospitalKeys, run: bytes, layout: Layout, source: Contribution
 ) -> tuple[Sum, Iterator[bytes]]:
     """Raises OverflowError for a value that does not fit."""
-    integers = fixed_point.encode(values)
+    integers, ring = fixed_point.encode(values), ring_of(layout)
     signed = Contribution()
     signed.CopyFrom(source)
     signed.mask_key, mask = new_mask(keys.lock)
-    weights, pads = _weights(keys, run), _pads(keys, run, layout, [signed])
+    weights, pads = _weights(keys, run, ring), _pads(keys, run, layout, [signed])
 
     def chunks() -> Iterator[bytes]:
         for index, pad in enumerate(pads):
-            plain = np.zeros(bfv.DEGREE, np.int64)
-            part = integers[index * CAPACITY : (index + 1) * CAPACITY]
-            plain[: len(part)] = part
-            plain[-1] = _checksum(plain[:-1], weights, pad)
-            yield keys.bfv.encrypt((plain.view(np.uint64) + mask(bfv.DEGREE)) & _LOW_BITS)
+            part = integers[index * len(weights) :][: len(weights)]
+            plain = mask(ring.degree).view(np.int64).copy()
+            plain[: len(part)] += part
+            plain[-1:] += _checksum(part, weights[: len(part)], pad)
+            yield keys.bfv[ring].encrypt(plain.view(np.uint64) & _LOW_BITS)
 
     described = Sum(exchange=source.exchange, layout=layout, contributions=[signed], seeded=True)
     return described, chunks()
 
 
-def add(parts: Sequence[Chunks]) -> Iterator[bytes]:
-    return map(bfv.dump, _totals(parts))
+def add(parts: Sequence[Chunks], layout: Layout) -> Iterator[bytes]:
+    ring = ring_of(layout)
+    return map(ring.dump, _totals(parts, ring))
 
 
-def unlock(
-    parts: Sequence[Chunks], contributions: Sequence[Contribution], lock: X25519PrivateKey
-) -> Iterator[bytes]:
+def unlock(parts: Sequence[Chunks], described: Sum, lock: X25519PrivateKey) -> Iterator[bytes]:
     """Adds the parts, and takes off the masks of everyone in them."""
-    if len(contributions) > bfv.HOSPITAL_LIMIT:
+    if len(described.contributions) > bfv.HOSPITAL_LIMIT:
         raise WardfedError(f"a sealed sum holds at most {bfv.HOSPITAL_LIMIT} hospitals")
-    masks = [mask_of(each.mask_key, lock) for each in contributions]
-    for total in _totals(parts):
-        combined = np.zeros(bfv.DEGREE, np.uint64)
+    masks = [mask_of(each.mask_key, lock) for each in described.contributions]
+    ring = ring_of(described.layout)
+    for total in _totals(parts, ring):
+        combined = np.zeros(ring.degree, np.uint64)
         for mask in masks:
-            combined += mask(bfv.DEGREE)
-        bfv.subtract_plain(total, combined & _LOW_BITS)
-        yield bfv.dump(total)
+            combined += mask(ring.degree)
+        ring.subtract_plain(total, combined & _LOW_BITS)
+        yield ring.dump(total)
 
 
 def open_total(total: Sum, chunks: Chunks, keys: HospitalKeys, run: bytes) -> Values:
     """Raises ValueError unless the total is exactly the sum of the contributions that it lists."""
     if len({each.hospital for each in total.contributions}) < len(total.contributions):
         raise ValueError("it counts a hospital twice")
-    weights, pads = _weights(keys, run), _pads(keys, run, total.layout, total.contributions)
-    integers = np.empty((len(pads), CAPACITY), np.int64)
+    layout, ring = total.layout, ring_of(total.layout)
+    weights, pads = _weights(keys, run, ring), _pads(keys, run, layout, total.contributions)
+    integers = np.empty((len(pads), len(weights)), np.int64)
     for row, pad, chunk in zip(integers, pads, chunks, strict=True):
-        plain = keys.bfv.decrypt(bfv.load(chunk)).view(np.int64)
+        plain = keys.bfv[ring].decrypt(ring.load(chunk)).view(np.int64)
         plain = plain << _SPARE_BITS >> _SPARE_BITS  # the upper half of the modulus is negative
         if plain[-1] % PRIME != _checksum(plain[:-1], weights, pad):
             raise ValueError(
@@ -110,7 +117,6 @@ def open_total(total: Sum, chunks: Chunks, keys: HospitalKeys, run: bytes) -> Va
                 "or a missing or doubled contribution"
             )
         row[:] = plain[:-1]
-    layout = total.layout
     return fixed_point.decode(
         integers.ravel()[: _length(layout)], layout.wide, layout.narrow, layout.paired
     )
@@ -120,25 +126,30 @@ def _length(layout: Layout) -> int:
     return fixed_point.coefficients(layout.wide, layout.narrow, layout.paired)
 
 
-def _totals(parts: Sequence[Chunks]) -> Iterator[bfv.Ciphertext]:
+def _totals(parts: Sequence[Chunks], ring: bfv.Ring) -> Iterator[bfv.Ciphertext]:
     sources = [iter(part) for part in parts]
     for first in sources[0]:
         index = 0
         try:
-            total = bfv.load(first)
+            total = ring.load(first)
             for index in range(1, len(sources)):
-                bfv.add_into(total, bfv.load(next(sources[index], b"")))
+                ring.add_into(total, ring.load(next(sources[index], b"")))
         except (ValueError, RuntimeError) as error:
             raise BadPart(index, error) from None
         yield total
 
 
 def _checksum(values: Integers, weights: Integers, pad: int) -> int:
-    return (int(np.sum(values % PRIME * weights % PRIME)) + int(pad)) % PRIME
+    """(Σ value · weight + pad) mod PRIME, without a slow remainder for each value.
+
+    The sum is below 2^92. Integers give its low 64 bits exactly, and floats the rest.
+    """
+    low, rough = int(values @ weights), int(values.astype(float) @ weights.astype(float))
+    return (low + ((rough - low + 2**63) >> 64 << 64) + int(pad)) % PRIME
 
 
-def _weights(keys: HospitalKeys, run: bytes) -> Integers:
-    words = stream(keys.secret, b"checksum" + run)(CAPACITY)
+def _weights(keys: HospitalKeys, run: bytes, ring: bfv.Ring) -> Integers:
+    words = stream(keys.secret, b"checksum" + run)(ring.degree - 1)
     return (words % np.uint64(PRIME - 1)).astype(np.int64) + 1  # never zero
 
 

@@ -11,6 +11,7 @@ from wardfed_common.config import Name, Settings, read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import listed
 from wardfed_common.study_model import NETWORK_KINDS, Data, Model, check_sections
+from wardfed_common.study_privacy import PRIVATE_ROUNDS, SHARING_KINDS, Privacy, check_privacy
 
 FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
 NETWORK_ROUNDS = 40  # a network runs all its rounds, where a regression stops when it is done
@@ -82,12 +83,19 @@ class Study(Settings):
     model: Model
     training: Training = Training()
     waiting: Waiting = Waiting()
+    privacy: Privacy | None = None
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.privacy is not None and self.model.kind in SHARING_KINDS
 
     @model_validator(mode="before")
     @classmethod
-    def _with_network_rounds(cls, table: object) -> object:
+    def _with_usual_rounds(cls, table: object) -> object:
         if isinstance(table, dict) and isinstance(model := table.get("model"), dict):
             training = table.get("training", {})
+            if table.get("privacy") and isinstance(training, dict):
+                return table | {"training": {"rounds": PRIVATE_ROUNDS} | training}
             if model.get("kind") in NETWORK_KINDS and isinstance(training, dict):
                 return table | {"training": {"rounds": NETWORK_ROUNDS} | training}
         return table
@@ -95,6 +103,11 @@ class Study(Settings):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         check_sections(self.data, self.model)
+        if self.privacy:
+            given = self.model_dump(include={"model", "training", "privacy"}, exclude_defaults=True)
+            changed = {f"{title}.{key}" for title, section in given.items() for key in section}
+            rounds, quorum = self.training.rounds, self.waiting.quorum
+            check_privacy(self.privacy, self.data, self.model, rounds, quorum, changed)
         return self
 
 

@@ -1,13 +1,16 @@
 """`wardfed check`: is this site ready? It sends its parent nothing that comes from data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from wardfed_client.contract import Site
+from wardfed_client.contract import Cohort, Site
 from wardfed_client.hospital import introduction
 from wardfed_client.kinds import check_kind, read_cohort
+from wardfed_client.policy import Declined, Policy, enforce, policy_files
+from wardfed_client.privacy.spending import spent
 from wardfed_common import kit as files
+from wardfed_common.config import read_settings
 from wardfed_common.consent import PROTOCOL, fingerprints
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
@@ -21,7 +24,13 @@ Finding = tuple[bool, str, str]
 
 
 def check_site(
-    kit: Kit, study: Path | None, data: Path | None, columns: Path | None, connect: str | None
+    kit: Kit,
+    study: Path | None,
+    data: Path | None,
+    columns: Path | None,
+    connect: str | None,
+    policy: Path | None = None,
+    state: Path | None = None,
 ) -> Iterator[Finding]:
     role = kit.identity.role
     yield _finding("kit", lambda: _kit(kit))
@@ -29,9 +38,17 @@ def check_site(
     if study:
         finding = _finding("study", lambda: _study(kit, study))
         yield finding
-        site = Site(kit.name, read_study(study), study, None) if finding[0] else None
+        site = (
+            Site(kit.name, read_study(study), study, data, columns, policy) if finding[0] else None
+        )
+    cohort = None
     if data and role == Role.HOSPITAL:
-        yield _finding("data", lambda: _data(site, data, columns))
+        read = cache(lambda: _cohort(site))
+        finding = _finding("data", lambda: f"{len(read().row_keys)} rows are usable")
+        yield finding
+        cohort = read if finding[0] else None
+    if role == Role.HOSPITAL and (state or policy_files(kit.folder, policy)):
+        yield _finding("policy", lambda: _policy(kit, site, policy, state, cohort))
     if role != Role.SERVER:
         yield _finding("route", lambda: _route(kit, site, connect))
 
@@ -66,10 +83,28 @@ def _study(kit: Kit, file: Path) -> str:
     return f"{study.name}, a {study.model.kind} model"
 
 
-def _data(site: Site | None, data: Path, columns: Path | None) -> str:
+def _cohort(site: Site | None) -> Cohort:
     if site is None:
         raise WardfedError("it can be checked only against a good --study")
-    return f"{len(read_cohort(replace(site, data=data, columns=columns)).row_keys)} rows are usable"
+    return read_cohort(site)
+
+
+def _policy(
+    kit: Kit,
+    site: Site | None,
+    given: Path | None,
+    state: Path | None,
+    cohort: Callable[[], Cohort] | None,
+) -> str:
+    policies = [read_settings(file, Policy) for file in policy_files(kit.folder, given)]
+    used = f"private studies have spent {spent(state)}" if state else "--state shows what is spent"
+    if site is None or not policies:
+        return f"{'it can be read' if policies else 'there is none'}; {used}"
+    try:
+        enforce(kit.folder, site, state, cohort)
+    except Declined as refusal:
+        raise WardfedError(f"{kit.name} would decline the study: {refusal}; {used}") from None
+    return f"it allows the study; {used}"
 
 
 def _route(kit: Kit, site: Site | None, connect: str | None) -> str:

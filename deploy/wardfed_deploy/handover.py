@@ -13,6 +13,7 @@ from wardfed_common import store
 
 _PARTS = (
     files.DESCRIPTION,
+    files.POLICY,
     "*.crt",
     "*.key",
     "*.pub",
@@ -22,6 +23,8 @@ _PARTS = (
 
 
 def hand_over(kit: Path, copy: Path, state: Path, user: str) -> None:
+    if not (kit / files.POLICY).exists():
+        (copy / files.POLICY).unlink(missing_ok=True)
     for file in (path for pattern in _PARTS for path in kit.glob(pattern)):
         store.write_file(copy / file.relative_to(kit), [file.read_bytes()], 0o600)
     state.mkdir(exist_ok=True)

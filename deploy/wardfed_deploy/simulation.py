@@ -27,7 +27,7 @@ from wardfed_server.study_run import plan_study
 
 KITS = ".kits"
 LOG = "node.log"
-_COLUMNS = ".columns.toml"
+_BESIDE = {"--columns": ".columns.toml", "--policy": ".policy.toml"}
 _THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
 
 OnLine = Callable[[str], None]
@@ -75,10 +75,10 @@ def _taking_part(nodes: Sequence[Node], study: Study) -> list[Node]:
 
 
 def _inputs(nodes: Sequence[Node], study: Study, folder: Path) -> dict[str, list[str]]:
-    """Each hospital's --data and --columns."""
+    """Each hospital's --data, --columns and --policy."""
     if not folder.is_dir():
         raise WardfedError(f"--data: {folder} is not a folder")
-    entries = sorted(e for e in folder.iterdir() if not e.name.endswith(_COLUMNS))
+    entries = sorted(e for e in folder.iterdir() if not e.name.endswith((*_BESIDE.values(),)))
     inputs: dict[str, list[str]] = {}
     for name in (node.name for node in nodes if node.identity.role == Role.HOSPITAL):
         inputs[name] = []
@@ -93,8 +93,9 @@ def _inputs(nodes: Sequence[Node], study: Study, folder: Path) -> dict[str, list
                 f"and has {there}"
             )
         inputs[name] += ["--data", str(found[0])]
-        if (columns := folder / f"{name}{_COLUMNS}").exists():
-            inputs[name] += ["--columns", str(columns)]
+        for flag, ending in _BESIDE.items():
+            if (file := folder / f"{name}{ending}").exists():
+                inputs[name] += [flag, str(file)]
     return inputs
 
 

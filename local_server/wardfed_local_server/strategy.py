@@ -14,4 +14,4 @@ class Relay(Gathering):
     """
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
-        return sealed_sum.add(parts)
+        return sealed_sum.add(parts, described.layout)

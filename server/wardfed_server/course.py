@@ -55,7 +55,8 @@ class Course:
 def begin(study: Study, settings: Mapping[str, bytes], key_id: str) -> Course:
     run, edition = os.urandom(16), study.edition
     terms = Terms(study=study.name, edition=edition, run=run, settings=settings, key_id=key_id)
-    omit = study.training.absent == "omit"
+    # A held candidate has the same noise in every total, while the others' would average away.
+    omit = study.training.absent == "omit" or study.shares_noise
     ask = Ask(run=run, key_id=key_id, edition=edition, omit_absent=omit)
     return Course(ServerState(terms=terms, ask=ask))
 

@@ -43,7 +43,7 @@ class FedPD(Gathering):
         self._ledger = record.parent.parent / LEDGER
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
-        return sealed_sum.unlock(parts, described.contributions, self._lock)
+        return sealed_sum.unlock(parts, described, self._lock)
 
     def train(self) -> None:
         """Runs until the study has an ending. Flower's own loop can neither stop nor resume."""

@@ -103,7 +103,7 @@ def parse(stream: Iterator[bytes]) -> Iterator[Frame]:
         raise Malformed("it sent a frame that cannot be parsed") from None
 
 
-def receive(envelope: Envelope, frames: Iterator[Frame], folder: Path) -> Letter:
+def receive(envelope: Envelope, frames: Iterator[Frame], folder: Path | None) -> Letter:
     """Reads the pieces that follow `envelope`. Half a letter is never seen by anyone."""
     if len(envelope.sizes) > MOST_BLOBS or any(size > LARGEST_BLOB for size in envelope.sizes):
         raise Malformed(f"it announced a sealed sum over the limit of {LARGEST_BLOB >> 30} GiB")

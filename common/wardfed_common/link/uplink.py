@@ -31,7 +31,7 @@ class Uplink:
         self,
         route: Route,
         hello: Hello,
-        folder: Path,
+        folder: Path | None,
         bell: Bell,
         on_terms: Callable[[Terms | None], None] = lambda terms: None,
     ) -> None:

@@ -71,6 +71,7 @@ def client(
     state: options.State,
     data: options.Data = None,
     columns: options.Columns = None,
+    policy: options.Policy = None,
     connect: options.Connect = None,
     log_format: options.Format = LogFormat.TEXT,
 ) -> None:
@@ -87,7 +88,7 @@ def client(
     is_analyst = settings.analyst == opened.name
     if data is None and not is_analyst:
         raise WardfedError("a hospital needs --data")
-    site = Site(opened.name, settings, study, None if is_analyst else data, columns)
+    site = Site(opened.name, settings, study, None if is_analyst else data, columns, policy)
     run_hospital(opened, site, state, connect)
 
 
@@ -131,9 +132,13 @@ def check(
     study: options.MaybeStudy = None,
     data: options.Data = None,
     columns: options.Columns = None,
+    policy: options.Policy = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="To count the privacy spent so far.")
+    ] = None,
     connect: options.Connect = None,
 ) -> None:
-    """Check this site's kit, study, data and route to its parent.
+    """Check this site's kit, study, data, policy and route to its parent.
 
     Nothing derived from the data is sent.
     """
@@ -141,7 +146,7 @@ def check(
     from wardfed_deploy.check import check_site
 
     failed = False
-    for good, what, text in check_site(read_kit(kit), study, data, columns, connect):
+    for good, what, text in check_site(read_kit(kit), study, data, columns, connect, policy, state):
         print(f"{'ok' if good else 'FAILED':7}{what:7}{printable(text)}")
         failed |= not good
     raise typer.Exit(failed)

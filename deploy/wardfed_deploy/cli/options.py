@@ -41,6 +41,10 @@ Columns = Annotated[
     Path | None,
     typer.Option(exists=True, metavar="FILE", help="This site's own names for columns and levels."),
 ]
+Policy = Annotated[
+    Path | None,
+    typer.Option(exists=True, metavar="FILE", help="A policy that holds beside KIT/policy.toml."),
+]
 Listen = Annotated[str | None, _host_and_port("Default: every interface, at the port in the kit.")]
 Connect = Annotated[
     str | None, _host_and_port("The server to dial. Default: the address in the kit.")

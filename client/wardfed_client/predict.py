@@ -39,7 +39,7 @@ def predict(
 
             return predict_network(model_dir, data, columns, study)
     saved = read_model(model_dir)
-    if not saved.converged:
+    if not (saved.converged or saved.is_private):
         log.warning("the study that made this model did not converge")
     values = read_features(data, saved.data, columns)
     incomplete = np.logical_or.reduce([np.isnan(column) for column in values.values()])

@@ -1,6 +1,7 @@
 """`mlp` and `cnn`: a hospital's examples, from their files to a network that can train."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -49,7 +50,7 @@ class BuiltIn:
         """An analyst learns the examples' form only from the set-up sum, and all must say alike."""
         if self.site.study.analyst or not self.found:
             return 0
-        return sum(each.numel() for each in self._module(self.found.store.form).parameters())
+        return sum(each.numel() for each in self.module(self.found.store.form).parameters())
 
     def only(self, keep: Mask) -> "BuiltIn":
         return replace(self, used=self.used[keep], is_held=self.is_held[keep])
@@ -60,7 +61,7 @@ class BuiltIn:
         labels = store.examples.labels[training] * (not self.data.classes)
         return set_up.statistics(
             store.form,
-            digest_of(self._module(store.form)),
+            digest_of(self.module(store.form)),
             (len(training), int(self.is_held.sum())),
             self.found.moments[training].sum(axis=0),
             np.array([labels.sum(), labels @ labels]),
@@ -75,7 +76,7 @@ class BuiltIn:
             check_units(self.found, self.used, scaling, str(self.site.data), "the other hospitals'")
         store = self.found.store if self.found else None
         network = replace(
-            network_of(self._module(form), self.data, store, scaling),
+            network_of(self.module(form), self.data, store, scaling),
             training=self.used[~self.is_held],
             held=self.used[self.is_held],
             batch_size=study.training.batch_size or BATCH_SIZE,
@@ -85,7 +86,7 @@ class BuiltIn:
             self.site, network, Weights(network.module), census, totals, form, scaling
         )
 
-    def _module(self, form: Form) -> nn.Module:
+    def module(self, form: Form) -> nn.Module:
         study = self.site.study
         module = architecture(form, self.data, study.model, study.training.seed)
         if study.model.weights:
@@ -112,13 +113,18 @@ def _held_out(found: Scan, used: Indices, site: Site, data: Data) -> Mask:
     """A patient's examples share one fate, as do copies of one example."""
     examples = found.store.examples
     keys = found.keys[used]
-    if patients := examples.patients or (_in_headers(examples, used) if data.holdout else {}):
+    if patients := patients_of(examples, used) if data.holdout else examples.patients:
         names = (patients[index].casefold().encode() for index in used.tolist())
         keys = np.array([int.from_bytes(hashlib.sha256(n).digest()[:8]) for n in names], np.uint64)
     is_validation = used >= examples.validation_from
     if patients:
         is_validation = np.isin(keys, keys[is_validation])
     return is_validation | held_out(keys, data.holdout, site.study.training.seed, site.name)
+
+
+def patients_of(examples: Examples, used: Indices) -> Sequence[str] | dict[int, str]:
+    """By the number of the example; empty where nothing says who the patients are."""
+    return examples.patients or _in_headers(examples, used)
 
 
 def _in_headers(examples: Examples, used: Indices) -> dict[int, str]:

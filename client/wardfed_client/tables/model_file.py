@@ -31,6 +31,8 @@ class SavedModel:
     bias: Vector
     hospital_bias: dict[str, Vector]
     converged: bool
+    is_private: bool
+    """Its study had [privacy], and so no test of convergence."""
 
 
 def write_model(
@@ -90,6 +92,7 @@ def read_model(folder: Path) -> SavedModel:
             tensors["bias"].reshape(outputs),
             dict(zip(names, biases, strict=True)),
             description["converged"],
+            bool(description.get("provenance", {}).get("privacy")),
         )
     except OSError as error:
         raise WardfedError(

@@ -1,0 +1,109 @@
+"""A hospital's side of one private study on disk: its secret, its charge, and what it has sent."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from wardfed_client.contract import Cohort, Problem, Progress, Site
+from wardfed_client.networks import needing_torch
+from wardfed_client.privacy import spending
+from wardfed_client.privacy.budget import honest_hospitals, schedule_of
+from wardfed_client.privacy.noise import Noise
+from wardfed_common import store
+from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.keys import derive
+from wardfed_common.logs import log
+from wardfed_common.parcel import Parcel
+from wardfed_common.wire_pb2 import Ask, Rows
+
+
+@dataclass(frozen=True)
+class Releases:
+    site: Site
+    state: Path
+
+    def read_cohort(self) -> Cohort:
+        study = self.site.study
+        secret = derive(self._secret, f"edition {study.edition}".encode())
+        noise = Noise(secret, schedule_of(study), honest_hospitals(study))
+        if study.shares_noise:
+            from wardfed_client.privacy.regression import read_regression
+
+            return read_regression(self.site, noise)
+        with needing_torch():
+            from wardfed_client.privacy.network import read_network
+
+            return read_network(self.site, noise, self._once)
+
+    def describe(self, cohort: Cohort) -> Rows:
+        """Nothing in it follows from the rows. Its id is lost with the secret, and the central
+        server then refuses the hospital, which could otherwise draw new noise for old releases.
+        """
+        return Rows(id=self._id, width=cohort.width, many=True)
+
+    def spent_elsewhere(self) -> spending.Cost:
+        return spending.spent(self.state, but=self._key if self._secret_file.exists() else "")
+
+    def pay(self, ask: Ask) -> None:
+        """For the whole study, once, before anything is made of the rows."""
+        study = self.site.study
+        assert study.privacy
+        if study.shares_noise and not ask.omit_absent:
+            raise WardfedError(
+                "the central server would add held candidates again, which lets shared noise be "
+                "averaged away: install the same version of wardfed there"
+            )
+        cost = spending.Cost(study.privacy.epsilon, study.privacy.delta)
+        if spending.charge(self.state, self._key, cost):
+            log.info(
+                f"this study spends {cost}; with it, this hospital has spent "
+                f"{spending.spent(self.state)}"
+            )
+
+    def set_up(self, cohort: Cohort, is_first: bool) -> Vector:
+        """Begins with a zero, where another study has the exact number of rows."""
+        statistics = self._once("set-up", cohort.statistics)
+        if self.site.study.shares_noise and not is_first:
+            # Two totals of the same shares would differ by one hospital's, with too little noise.
+            statistics = np.zeros_like(statistics)
+        return np.concatenate([[0.0], statistics])
+
+    def evaluation(self, problem: Problem, progress: Progress) -> Vector:
+        name = f"evaluation-{self.site.study.edition}"
+        return self._once(name, lambda: problem.evaluation(progress))
+
+    def _once(self, name: str, make: Callable[[], Vector]) -> Vector:
+        """A release is saved before it is sent, and is sent again even if the rows have changed."""
+        path = self._secret_file.with_name(f"release-{name}")
+        if saved := store.load(path):
+            return np.frombuffer(saved.body, "<f8")
+        made = make()
+        store.save(path, Parcel(made.astype("<f8").tobytes()))
+        return made
+
+    @property
+    def _secret_file(self) -> Path:
+        return spending.folder_of(self.state / self.site.study.name) / "secret"
+
+    @cached_property
+    def _secret(self) -> bytes:
+        """Not from the kit, which the key authority has seen."""
+        if saved := store.load_first(self._secret_file):
+            return saved.body
+        secret = os.urandom(32)
+        store.save(self._secret_file, Parcel(secret))
+        return secret
+
+    @property
+    def _id(self) -> bytes:
+        return derive(self._secret, b"rows id")[:16]
+
+    @property
+    def _key(self) -> str:
+        """A secret serves one run: a hospital refuses any other in the same folder."""
+        return f"{self.site.study.name} {self._id.hex()} {self.site.study.edition}"

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-docker test-network lint proto
+.PHONY: demo test test-long test-docker test-network lint proto benchmark
 
 demo: .venv/.installed
 	$(BIN)/wardfed demo
@@ -20,6 +20,15 @@ test-docker: .venv/.developer
 # Needs root, iproute2, nftables, vde-switch and vde-wirefilter.
 test-network: .venv/.developer
 	$(BIN)/pytest -m network
+
+# Run nothing beside it. It needs `ss`, from iproute2.
+benchmark: .venv/.developer .venv/nvflare/.installed
+	$(BIN)/python benchmarks/encryption.py .venv/nvflare/bin/python
+
+.venv/nvflare/.installed: requirements/nvflare.txt
+	$(PYTHON) -m venv .venv/nvflare
+	.venv/nvflare/bin/pip install --quiet --requirement requirements/nvflare.txt
+	touch $@
 
 lint: .venv/.developer
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import tomli_w
+from peers.workload import peak_megabytes
 
 from wardfed_deploy.simulation import simulate
 
@@ -56,10 +57,8 @@ def snapshot():
         each for each in psutil.Process().children() if "simulated_node" in str(each.cmdline())
     ]
     for node in nodes:
-        status = Path(f"/proc/{node.pid}/status").read_text()
         cpu[role_of(node)] += sum(node.cpu_times()[:2])
-        peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
-        memory[role_of(node)] = max(memory[role_of(node)], peak)
+        memory[role_of(node)] = max(memory[role_of(node)], peak_megabytes(node.pid))
     return {
         "time": time.perf_counter(),
         "cpu": cpu,
@@ -100,12 +99,7 @@ def measure(size, hospitals, clusters, rounds=5):
         shutil.copy(PEERS / "fixed_vector.py", folder)
         model = {"kind": "custom", "factory": "fixed_vector.py:Pull"}
         spare = 3 if size > 10**5 else 30  # so that the nodes are still there to be measured
-        training = {
-            "rounds": WARM_UP + rounds + spare,
-            "tolerance": 0,
-            "local_steps": 1,
-            "step_size": 0.5,
-        }
+        training = {"rounds": WARM_UP + rounds + spare, "tolerance": 0, "local_steps": 1}
         (folder / "study.toml").write_text(
             tomli_w.dumps({"name": "b", "model": model, "training": training})
         )

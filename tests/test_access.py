@@ -22,7 +22,7 @@ from wardfed_common.kit import read_kit
 from wardfed_common.link.dial import route_up
 from wardfed_common.parcel import Parcel
 from wardfed_common.study import read_study
-from wardfed_common.wire_pb2 import Answer, Ask, Envelope, Frame, Notice, Roll, Standing
+from wardfed_common.wire_pb2 import Answer, Ask, Envelope, Frame, Hello, Notice, Roll, Standing
 from wardfed_deploy.provision import renew
 from wires import Wire
 
@@ -254,7 +254,7 @@ class Rogue:
 def letter(ask, answer, blob, size=None):
     body = answer if isinstance(answer, bytes) else answer.SerializeToString()
     envelope = Envelope(id=ask.id, body=body, sizes=[size or len(blob)])
-    return [Frame(envelope=envelope), Frame(piece=blob)]
+    return [Frame(envelope=envelope), blob]
 
 
 def posing(ask, answer, blob):
@@ -274,7 +274,7 @@ def misshapen(answer):
 
 MISDEEDS = [
     (lambda *_: [b"\xff\xff\xff"], "cannot be parsed"),
-    (lambda *_: [Frame(piece=b"stray")], "out of turn"),
+    (lambda *_: [Frame(hello=Hello())], "out of turn"),
     (lambda *_: [Frame(roll=Roll(standings=[Standing(name="a")]))], "not a local server"),
     (lambda ask, answer, blob: letter(ask, answer, blob, size=1 << 60), "over the limit"),
     (lambda ask, answer, blob: letter(ask, answer, blob, size=10), "do not add up"),
@@ -295,7 +295,7 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_carries_on(
     net["server"].says("[abc] joined", 3)
     cap = server.memory_info().data + (300 << 20)
     server.rlimit(psutil.RLIMIT_DATA, (cap, cap))
-    assert "begin with a hello" in rogue.refusal(lambda: [Frame(piece=b"x")], hello=False)
+    assert "begin with a hello" in rogue.refusal(lambda: [Frame(roll=Roll())], hello=False)
     assert rogue.refusal(lambda: [bytes(600 << 20)], hello=False) in (
         "RESOURCE_EXHAUSTED",
         "UNAVAILABLE",

@@ -204,7 +204,7 @@ def test_seal_contract(ring):
     coefficients[[0, 2]] = 3, bfv.PLAIN_MODULUS - 1
     assert ring._plaintext(coefficients).to_string() == "FFFFFFFFFFFF" + "x^2 + 3"
     seeded = KEYS.bfv[ring].encrypt(coefficients)
-    full = ring.dump(ring.load(seeded))
+    full = bytes(ring.dump(ring.load(seeded)))
     assert (len(seeded), len(full)) == (8 * ring.degree + 64, 16 * ring.degree)
     assert np.array_equal(KEYS.bfv[ring].decrypt(ring.load(full)), coefficients)
     assert KEYS.bfv[ring]._decryptor.invariant_noise_budget(ring.load(full)) in (6, 7)

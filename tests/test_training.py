@@ -2,9 +2,11 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -206,3 +208,41 @@ def test_an_install_from_git_runs_the_demo_elsewhere(tmp_path):
     subprocess.run([tmp_path / "env/bin/wardfed", "demo"], cwd=tmp_path, check=True)
     summary = tmp_path / "wardfed-demo/server/synthetic-stroke/summary.json"
     assert json.loads(summary.read_text())["converged"]
+
+
+HUGE = """
+import json
+import numpy as np
+
+class Huge:
+    rows = 10
+    def __init__(self, data):
+        self.target = json.loads(data.read_text())
+    def initial(self):
+        return np.zeros(150_000_000, np.float32)
+    def loss(self, x):
+        return 0.0
+    def gradient(self, x):
+        x -= self.target
+        return x
+"""
+
+
+@pytest.mark.long
+def test_a_600_mb_sealed_update_crosses_both_hops_both_ways(federation):
+    """Needs about 20 GB of memory."""
+    net = federation({"north": ["a", "b", "c"]}, rounds=1, local_steps=1, step_size=0.5)
+    (net.folder / "quadratic.py").write_text(HUGE + "build = Huge\n")
+    net.give({"a": 1, "b": 2, "c": 6})
+    net.start_all()
+    sent = int(net["north"].says(r"round 1: .* (\d+) bytes", patience=800)[1])
+    peaks = [
+        Path(f"/proc/{net[name].popen.pid}/status").read_text() for name in ("server", "north")
+    ]
+    net.finish(patience=800)
+    assert sent > 3 * 600e6
+    assert all(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) < 600_000 for status in peaks)
+    for name in "abc":
+        model = net.model(name)
+        assert (len(model), model.min(), model.max()) == pytest.approx((150e6, 3, 3), abs=1e-5)
+        shutil.rmtree(net.folder / name)

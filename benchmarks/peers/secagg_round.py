@@ -1,20 +1,27 @@
-"""Rounds of Flower's SecAgg+, at its best: a process a client, on bare pipes with no TLS.
+"""Rounds of Flower's SecAgg+, at its best: a process a client, on a bare gRPC stream with TLS.
 
-It uses the fewest shares that Flower accepts, and its default quantisation. Prints JSON.
+It uses the fewest shares that Flower accepts and its default quantisation, and saves no state.
+Prints JSON.
 """
 
 import json
 import logging
 import multiprocessing
+import queue
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 from workload import error_of, peak_megabytes, weights
 
 from wardfed_common import flower  # turns Flower's telemetry off
+from wardfed_common.identity import Identity, Role
+from wardfed_deploy import certificates
 
 # isort: split
+import grpc
 from flwr.app import Context, RecordDict
 from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
@@ -29,7 +36,10 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 WARM_UP, ROUNDS = 1, 3
 
 
-def client(node, size, pipe):
+OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.ssl_target_name_override", "localhost")]
+
+
+def client(node, size, port, authority):
     logging.disable()
     flower.own_context()
     vector = weights(node - 1, size)
@@ -40,41 +50,74 @@ def client(node, size, pipe):
 
     app = ClientApp(client_fn=lambda context: Fixed().to_client(), mods=[secaggplus_mod])
     context = Context(1, node, {}, RecordDict(), {})
-    while data := pipe.recv_bytes():
+    replies = queue.SimpleQueue()
+    replies.put(str(node).encode())
+    channel = grpc.secure_channel(
+        f"127.0.0.1:{port}", grpc.ssl_channel_credentials(authority), OPTIONS
+    )
+    for data in channel.stream_stream("/bench/Join")(iter(replies.get, None)):
         reply = app(message_from_proto(Message.FromString(data)), context)
-        pipe.send_bytes(message_to_proto(reply).SerializeToString())
-    pipe.send(peak_megabytes())
+        replies.put(message_to_proto(reply).SerializeToString())
 
 
-class PipeGrid:
+def serve(joined):
+    """Each client's name, outbox and replies go into `joined`."""
+    key, identity = certificates.new_key(), Identity("server", Role.SERVER, "server")
+    authority = certificates.authority_certificate(key, "bench")
+    own = certificates.node_certificate(
+        authority, key, key.public_key(), identity, "localhost:1", timedelta(1)
+    )
+
+    def join(replies, _):
+        outbox = queue.SimpleQueue()
+        joined.put((int(next(replies)), (outbox, replies)))
+        yield from iter(outbox.get, None)
+
+    handler = grpc.method_handlers_generic_handler(
+        "bench", {"Join": grpc.stream_stream_rpc_method_handler(join)}
+    )
+    server = grpc.server(ThreadPoolExecutor(64), [handler], options=OPTIONS)
+    credentials = grpc.ssl_server_credentials([(certificates.key_pem(key), certificates.pem(own))])
+    port = server.add_secure_port("127.0.0.1:0", credentials)
+    server.start()
+    return server, port, certificates.pem(authority)
+
+
+class StreamGrid:
     run = flower.empty_run()
 
-    def __init__(self, pipes):
-        self.pipes, self.bytes = pipes, 0
+    def __init__(self, streams):
+        self.streams, self.bytes, self.readers = streams, 0, ThreadPoolExecutor(len(streams))
 
     def get_node_ids(self):
-        return list(self.pipes)
+        return list(self.streams)
 
     def send_and_receive(self, messages, timeout=None):
         asked = []
         for message in messages:
-            asked.append(self.pipes[message.metadata.dst_node_id])
-            asked[-1].send_bytes(data := message_to_proto(message).SerializeToString())
+            asked.append(self.streams[message.metadata.dst_node_id])
+            asked[-1][0].put(data := message_to_proto(message).SerializeToString())
             self.bytes += len(data)
-        replies = [pipe.recv_bytes() for pipe in asked]
+        replies = list(self.readers.map(next, (replies for _, replies in asked)))
         self.bytes += sum(map(len, replies))
         return [message_from_proto(Message.FromString(data)) for data in replies]
 
 
 def measure(size, hospitals):
     logging.disable()
-    spawn, pipes, clients, marks = multiprocessing.get_context("spawn"), {}, [], []
+    spawn, joined, clients, marks = (
+        multiprocessing.get_context("spawn"),
+        queue.SimpleQueue(),
+        [],
+        [],
+    )
+    running, *address = serve(joined)
     for node in range(1, hospitals + 1):
-        pipes[node], other_end = spawn.Pipe()
-        process = spawn.Process(target=client, args=[node, size, other_end], daemon=True)
+        process = spawn.Process(target=client, args=[node, size, *address], daemon=True)
         process.start()
         clients.append(psutil.Process(process.pid))
-    grid, means = PipeGrid(pipes), []
+    streams = dict(joined.get() for _ in clients)
+    grid, means = StreamGrid(streams), []
 
     def after_a_round(_, parameters, __):
         means[:] = parameters
@@ -93,12 +136,10 @@ def measure(size, hospitals):
     wall, server, cpu, link = (
         (b - a) / ROUNDS for a, b in zip(marks[WARM_UP], marks[-1], strict=True)
     )
-    for pipe in pipes.values():
-        pipe.send_bytes(b"")
-    memory = {
-        "hospital": max(pipe.recv() for pipe in pipes.values()),
-        "central server": peak_megabytes(),
-    }
+    memory = {"hospitals": peak_megabytes(clients[0].pid), "central server": peak_megabytes()}
+    for outbox, _ in streams.values():
+        outbox.put(None)
+    running.stop(1).wait()
     figures = {"cpu": {"hospitals": cpu, "central server": server}, "wall": wall, "bytes": link}
     return figures | {"memory": memory, "error": error_of(means[0], hospitals)}
 

@@ -1,9 +1,10 @@
 """The vectors that every system averages, and the clock that they are all measured by."""
 
-import resource
+import re
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -17,8 +18,8 @@ def error_of(mean, hospitals):
     return float(np.max(np.abs(mean - exact)))
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def peak_megabytes(pid="self"):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
 class Clock:

@@ -45,16 +45,16 @@ def client_app(opener: Opener, inline: bool = False) -> ClientApp:
 def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None:
     with store.claimed(state):
         hospital = Hospital(kit, site, state)
-        if not (hospital.finished and hospital.saved.released):
+        if not (hospital.journal.finished and hospital.journal.state.released):
             try:
                 _take_part(hospital, connect)
             except Declined as refusal:
                 log.warning(f"declining the study {site.study.name}: {refusal}")
                 leave(kit, site, str(refusal), connect)
                 raise WardfedError(f"declined the study {site.study.name}: {refusal}") from None
-    if not hospital.finished:
+    if not hospital.journal.finished:
         return
-    if failure := hospital.saved.confirmation.failure:
+    if failure := hospital.journal.state.confirmation.failure:
         raise WardfedError(f"the study failed: {failure}")
     log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
 
@@ -65,20 +65,23 @@ def _take_part(hospital: Hospital, connect: str | None) -> None:
     with Uplink(route, hospital.hello(), None, bell) as uplink:
         leave_at = monotonic() + PARTING
         try:
-            while not uplink.released and not (hospital.finished and monotonic() > leave_at):
+            while not uplink.released and not (
+                hospital.journal.finished and monotonic() > leave_at
+            ):
                 if message := uplink.take():
                     uplink.reply(app(message, context))
                     leave_at = monotonic() + PARTING
                 else:
                     bell.wait()
         except Refused:
-            if not hospital.finished:
+            if not hospital.journal.finished:
                 raise
         except Exception:
             uplink.give_up(FAILURE)
             raise
-    if hospital.finished and uplink.released:
-        hospital.note_release()
+    if hospital.journal.finished and uplink.released:
+        hospital.journal.state.released = True
+        hospital.journal.save()
 
 
 def leave(kit: Kit, site: Site, reason: str, connect: str | None) -> None:

@@ -1,31 +1,29 @@
 """A hospital's part in a study: from an ask to an answer, with its state saved in between."""
 
-import shutil
 import uuid
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from wardfed_client import basis as bases
 from wardfed_client import policy, provenance, row_record
 from wardfed_client.basis import Basis
-from wardfed_client.contract import Arrays, Census, Cohort, Outcome, Problem, Site
+from wardfed_client.contract import Census, Cohort, Outcome, Problem, Site
+from wardfed_client.journal import Journal
 from wardfed_client.kinds import read_cohort
 from wardfed_client.privacy.budget import statement
 from wardfed_client.privacy.releases import Releases
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common import kit as files
-from wardfed_common.attest import check_head, sign_contribution
-from wardfed_common.consent import PROTOCOL, check_unchanged, fingerprints
-from wardfed_common.errors import StudyError, WardfedError
+from wardfed_common.attest import sign_contribution
+from wardfed_common.consent import PROTOCOL, fingerprints
+from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys, derive
 from wardfed_common.kit import Kit
-from wardfed_common.ledger import HEADS, head_line
 from wardfed_common.logs import log
-from wardfed_common.parcel import Parcel, in_memory, spool
+from wardfed_common.parcel import Parcel, spool
 from wardfed_common.study import check_hospitals
 from wardfed_common.wire_pb2 import (
     EVALUATE,
@@ -36,7 +34,6 @@ from wardfed_common.wire_pb2 import (
     Ask,
     Contribution,
     Hello,
-    HospitalState,
     Report,
     Rows,
     Step,
@@ -64,21 +61,8 @@ class Hospital:
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
         self._problems: dict[bytes, Problem] = {}
-        self.saved = HospitalState(settings=self._hello.settings, edition=site.study.edition)
-        self._own: Arrays = {}
+        self.journal = Journal(self.folder, site.study, self._hello.settings)
         self._releases = Releases(site, state) if site.study.privacy else None
-        if saved := store.load_first(self._records / "hospital"):
-            self.saved = HospitalState.FromString(saved.body)
-            self._own = safetensors.numpy.load(saved.blobs[0].whole())
-        elif (self.folder / "model").exists():
-            raise store.Damaged(self._records / "hospital", "is missing")
-        check_unchanged(site.study.name, self.saved.settings, self._hello.settings)
-        if site.study.edition < self.saved.edition:
-            raise WardfedError(f"edition: this hospital is already at {self.saved.edition}")
-
-    @property
-    def finished(self) -> bool:
-        return self.saved.edition == self.site.study.edition and self.saved.HasField("confirmation")
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -97,18 +81,14 @@ class Hospital:
         return row_record.describe(self.cohort, self._records, secret)
 
     def hello(self) -> Hello:
-        hello = Hello(rows=None if self.finished else self._rows)
+        hello = Hello(rows=None if self.journal.finished else self._rows)
         hello.MergeFrom(self._hello)
         return hello
-
-    def note_release(self) -> None:
-        self.saved.released = True
-        self._save()
 
     def answer(self, parcel: Parcel) -> Parcel | None:
         """None for an ask that was made for rows which this hospital no longer has."""
         ask = Ask.FromString(parcel.body)
-        self._keep_in_step(ask)
+        self.journal.follow(ask, self.kit.authority)
         if ask.step == FINISH:
             return Parcel(self._finish(ask, parcel).SerializeToString())
         if [member.rows_id for member in ask.members] != [self._rows.id]:
@@ -117,42 +97,6 @@ class Hospital:
             return self._contribute(ask, self._basis(ask, parcel))
         except StudyError as error:
             return Parcel(Answer(exchange=ask.exchange, failure=str(error)).SerializeToString())
-
-    def _keep_in_step(self, ask: Ask) -> None:
-        saved = self.saved
-        if saved.run not in (b"", ask.run) or ask.exchange < saved.exchange:
-            raise WardfedError(
-                f"the central server has lost its state of the study {self.site.study.name}, or "
-                "has gone back to an older copy. Restore its latest state, or rename the study"
-            )
-        if not saved.run and ask.after and ask.step not in (SET_UP, FINISH):
-            log.warning(
-                f"no saved state in {self.folder}, though the study is past round {ask.after}: "
-                "going on from the current centre with a new dual"
-            )
-        if saved.edition != ask.edition:
-            skip = shutil.ignore_patterns("state", "edition-*", ".*")
-            kept = self.folder / f"edition-{saved.edition}"
-            shutil.copytree(self.folder, kept, ignore=skip, dirs_exist_ok=True)
-            saved.edition, saved.round, saved.released = ask.edition, 0, False
-            saved.ClearField("confirmation")
-        saved.run, saved.exchange = ask.run, ask.exchange
-        self._keep_head(ask)
-
-    def _keep_head(self, ask: Ask) -> None:
-        """Evidence, should the server ever rewrite its ledger."""
-        try:
-            check_head(self.kit.authority, ask.run, ask.head)
-        except ValueError as error:
-            raise WardfedError(f"the ledger's head is not the central server's: {error}") from None
-        if ask.head.entries > self.saved.head_entries:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            path, line = self.folder / HEADS, head_line(ask.run, ask.head)
-            start = self.saved.heads_size
-            if not start or not path.exists() or path.stat().st_size < start:
-                start = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
-            store.append(path, start, line)
-            self.saved.head_entries, self.saved.heads_size = ask.head.entries, start + len(line)
 
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
         progress, releases = basis.progress, self._releases
@@ -165,8 +109,10 @@ class Hospital:
             statistics = np.concatenate([[len(self.cohort.row_keys)], self.cohort.statistics()])
             return self._seal(ask, basis, SET_UP, Values(statistics))
         problem = self._problem(basis.census)
-        if progress.repeat and self._own:
-            return self._seal(ask, basis, TRAIN, problem.method.candidate(self._own, progress))
+        if progress.repeat and self.journal.own:
+            return self._seal(
+                ask, basis, TRAIN, problem.method.candidate(self.journal.own, progress)
+            )
         if not progress.repeat and (
             ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
         ):
@@ -175,7 +121,7 @@ class Hospital:
             )
             return self._seal(ask, basis, EVALUATE, Values(sums))
         self._train(ask, basis, problem)
-        return self._seal(ask, basis, TRAIN, problem.method.candidate(self._own, progress))
+        return self._seal(ask, basis, TRAIN, problem.method.candidate(self.journal.own, progress))
 
     def _train(self, ask: Ask, basis: Basis, problem: Problem) -> None:
         """Runs the rounds that the coin skipped, and then this one, unless that is done already."""
@@ -183,17 +129,20 @@ class Hospital:
         averaged = {each.hospital for each in ask.totals[-1].contributions}
         if (
             self.site.study.training.absent == "omit"
-            and self._own
+            and self.journal.own
             and self.kit.name not in averaged
         ):
             centre = None  # the textbook rule: whoever missed the average keeps its own candidate
-        for round_ in range(max(self.saved.round, ask.after) + 1, ask.round + 1):
+        for round_ in range(max(self.journal.state.round, ask.after) + 1, ask.round + 1):
             with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
-                self._own, centre = problem.method.step(self._own, centre, round_), None
-            self.saved.round = round_
+                self.journal.own, centre = (
+                    problem.method.step(self.journal.own, centre, round_),
+                    None,
+                )
+            self.journal.state.round = round_
 
     def _seal(self, ask: Ask, basis: Basis, step: "Step.ValueType", values: Values) -> Parcel:
-        self._save()
+        self.journal.save()
         if not self._releases and (step == SET_UP or not any(self._records.glob("rows-*"))):
             row_record.record(self.cohort, self._records, self._rows.id)
         unfit = not fixed_point.fits(values)
@@ -204,14 +153,14 @@ class Hospital:
         source = Contribution(
             hospital=self.kit.name,
             exchange=ask.exchange,
-            round=self.saved.round,
+            round=self.journal.state.round,
             basis=basis.number,
         )
         described, chunks = sealed_sum.seal(values, keys, ask.run, layout, source)
         if step == TRAIN:
             described.basis = bases.pack(basis, keys, ask.run)
             described.repeat = basis.progress.repeat
-            log.info(f"round {self.saved.round}: sealed a candidate")
+            log.info(f"round {self.journal.state.round}: sealed a candidate")
         report = Report(loss=basis.progress.loss, distance=basis.progress.distance)
         blob = spool(chunks, None)
         sign_contribution(self.kit, ask.run, layout, described.contributions[0], blob.digest)
@@ -219,8 +168,8 @@ class Hospital:
         return Parcel(answer.SerializeToString(), (blob,))
 
     def _finish(self, ask: Ask, parcel: Parcel) -> Answer:
-        if not self.finished:
-            self._save()
+        if not self.journal.finished:
+            self.journal.save()
             answer = Answer(exchange=ask.exchange, confirmed=[self.kit.name])
             try:
                 if ask.ending.failed:
@@ -228,9 +177,9 @@ class Hospital:
                 answer.report.metrics.update(self._save_result(ask, self._basis(ask, parcel)))
             except StudyError as error:
                 answer.failure = str(error)
-            self.saved.confirmation.CopyFrom(answer)
-            self._save()
-        return self.saved.confirmation
+            self.journal.state.confirmation.CopyFrom(answer)
+            self.journal.save()
+        return self.journal.state.confirmation
 
     def _save_result(self, ask: Ask, basis: Basis) -> dict[str, float]:
         problem, progress, ending = self._problem(basis.census), basis.progress, ask.ending
@@ -249,7 +198,9 @@ class Hospital:
             problem.save(draft, progress, outcome)
             provenance.stamp(
                 draft,
-                provenance.provenance_of(ask, self.saved.settings, statement(self.site.study)),
+                provenance.provenance_of(
+                    ask, self.journal.state.settings, statement(self.site.study)
+                ),
             )
         verdict = "converged" if ending.converged else "ended unconverged"
         log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
@@ -270,11 +221,6 @@ class Hospital:
         if ask.key_id not in self._keys:
             self._keys[ask.key_id] = self.kit.hospital_keys(ask.key_id)
         return self._keys[ask.key_id]
-
-    def _save(self) -> None:
-        own = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in self._own.items()})
-        parcel = Parcel(self.saved.SerializeToString(), (in_memory(own),))
-        store.save(self._records / "hospital", parcel)
 
 
 def _fault(values: Values) -> str:

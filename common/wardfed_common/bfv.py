@@ -20,6 +20,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from wardfed_common.fixed_point import COEFFICIENT_BITS, HEADROOM_BITS
+from wardfed_common.parcel import Buffer
 
 DEGREES = (4096, 16384)  # the first pads a short vector less, and the second is faster
 MODULUS_BITS = 60
@@ -37,7 +38,6 @@ _HEADER = 16
 _SEED = 64
 
 Ciphertext = NewType("Ciphertext", object)
-Buffer = bytes | memoryview
 Coefficients = NDArray[np.uint64]
 
 
@@ -51,7 +51,7 @@ class Ring:
     def new_key(self) -> bytes:
         return _save(seal.KeyGenerator(self._context).secret_key())
 
-    def load(self, data: bytes) -> Ciphertext:
+    def load(self, data: Buffer) -> Ciphertext:
         """Raises ValueError unless `data` is a ciphertext, seeded or full."""
         seeded_head, seed_head, full_head = self._framing
         if len(data) == self.seeded_size:
@@ -68,8 +68,8 @@ class Ring:
             raise ValueError("a ciphertext is not encrypted")
         return Ciphertext(ciphertext)
 
-    def dump(self, ciphertext: Ciphertext) -> bytes:
-        return _body(ciphertext)[-self.full_size :]
+    def dump(self, ciphertext: Ciphertext) -> Buffer:
+        return memoryview(_body(ciphertext))[-self.full_size :]
 
     def add_into(self, total: Ciphertext, part: Ciphertext) -> None:
         self._evaluator.add_inplace(total, part)

@@ -7,7 +7,7 @@ added from the last candidate that the server holds; where it holds none, it goe
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,7 +62,7 @@ class Gathering(Strategy):
         self._failure = ""
 
     @abstractmethod
-    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
+    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         """Adds the children's ciphertexts."""
 
     def poll(self, parcel: Parcel) -> Parcel | None:

@@ -23,6 +23,7 @@ from wardfed_common.attest import source_text
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Integers, Values
 from wardfed_common.keys import HospitalKeys, mask_of, new_mask, stream
+from wardfed_common.parcel import Buffer
 from wardfed_common.wire_pb2 import Contribution, Layout, Step, Sum
 
 LONG = 100_000  # coefficients, from which the larger ring pays for its padding
@@ -30,7 +31,7 @@ PRIME = 2**31 - 1  # odd, so a sum that wrapped modulo 2^48 does not pass
 _LOW_BITS = np.uint64(bfv.PLAIN_MODULUS - 1)
 _SPARE_BITS = 64 - fixed_point.COEFFICIENT_BITS
 
-Chunks = Iterable[bytes]
+Chunks = Iterable[Buffer]
 
 
 class BadPart(ValueError):
@@ -62,7 +63,7 @@ def chunk_size(described: Sum) -> int:
 
 def seal(
     values: Values, keys: HospitalKeys, run: bytes, layout: Layout, source: Contribution
-) -> tuple[Sum, Iterator[bytes]]:
+) -> tuple[Sum, Chunks]:
     """Raises OverflowError for a value that does not fit."""
     integers, ring = fixed_point.encode(values), ring_of(layout)
     signed = Contribution()
@@ -70,7 +71,7 @@ def seal(
     signed.mask_key, mask = new_mask(keys.lock)
     weights, pads = _weights(keys, run, ring), _pads(keys, run, layout, [signed])
 
-    def chunks() -> Iterator[bytes]:
+    def chunks() -> Chunks:
         for index, pad in enumerate(pads):
             part = integers[index * len(weights) :][: len(weights)]
             plain = mask(ring.degree).view(np.int64).copy()
@@ -82,12 +83,12 @@ def seal(
     return described, chunks()
 
 
-def add(parts: Sequence[Chunks], layout: Layout) -> Iterator[bytes]:
+def add(parts: Sequence[Chunks], layout: Layout) -> Chunks:
     ring = ring_of(layout)
     return map(ring.dump, _totals(parts, ring))
 
 
-def unlock(parts: Sequence[Chunks], described: Sum, lock: X25519PrivateKey) -> Iterator[bytes]:
+def unlock(parts: Sequence[Chunks], described: Sum, lock: X25519PrivateKey) -> Chunks:
     """Adds the parts, and takes off the masks of everyone in them."""
     if len(described.contributions) > bfv.HOSPITAL_LIMIT:
         raise WardfedError(f"a sealed sum holds at most {bfv.HOSPITAL_LIMIT} hospitals")

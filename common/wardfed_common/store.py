@@ -18,14 +18,13 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from wardfed_common.errors import WardfedError
-from wardfed_common.parcel import Parcel, in_file
+from wardfed_common.parcel import Buffer, Parcel, in_file
 from wardfed_common.wire_pb2 import Envelope
 
 FORMAT = 1
 _HEAD = struct.Struct("<8sHI")
 _MAGIC = b"wardfed\n"
 _DIGEST = 32
-_MOST_BLOBS = 16
 
 
 class Damaged(WardfedError):
@@ -54,7 +53,7 @@ def claimed(folder: Path) -> Iterator[None]:
         os.close(fd)
 
 
-def write_file(path: Path, pieces: Iterable[bytes], mode: int = 0o644) -> None:
+def write_file(path: Path, pieces: Iterable[Buffer], mode: int = 0o644) -> None:
     for folder in reversed([each for each in path.parents if not each.exists()]):
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
@@ -144,9 +143,10 @@ def load(path: Path) -> Parcel | None:
         except DecodeError:
             raise Damaged(path) from None
         *starts, end = accumulate(envelope.sizes, initial=len(head))
-        if end + _DIGEST != size or len(starts) > _MOST_BLOBS:
+        if end + _DIGEST != size:
             raise Damaged(path)
-        blobs = [in_file(fd, *extent) for extent in zip(starts, envelope.sizes, strict=True)]
+        whole = in_file(fd)
+        blobs = [whole.part(*extent) for extent in zip(starts, envelope.sizes, strict=True)]
         parcel = Parcel(envelope.body, tuple(blobs))
         if _digest(head, parcel) != os.pread(fd, _DIGEST, end):
             raise Damaged(path)

@@ -54,8 +54,6 @@ class Frame(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     ENVELOPE_FIELD_NUMBER: _builtins.int
-    PIECE_FIELD_NUMBER: _builtins.int
-    piece: _builtins.bytes
     @_builtins.property
     def hello(self) -> Global___Hello:
         """up"""
@@ -74,7 +72,7 @@ class Frame(_message.Message):
 
     @_builtins.property
     def envelope(self) -> Global___Envelope:
-        """either way; the pieces of its blobs follow"""
+        """either way; its blobs follow as bare messages, not in Frames"""
 
     def __init__(
         self,
@@ -84,13 +82,12 @@ class Frame(_message.Message):
         terms: Global___Terms | None = ...,
         notice: Global___Notice | None = ...,
         envelope: Global___Envelope | None = ...,
-        piece: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "piece", b"piece", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "piece", b"piece", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "roll", "terms", "notice", "envelope", "piece"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "roll", "terms", "notice", "envelope"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1109,6 +1106,31 @@ class HospitalState(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Array(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        DTYPE_FIELD_NUMBER: _builtins.int
+        SHAPE_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        dtype: _builtins.str
+        """as NumPy writes it, such as "<f8" """
+        @_builtins.property
+        def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            dtype: _builtins.str = ...,
+            shape: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUN_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     EDITION_FIELD_NUMBER: _builtins.int
@@ -1118,11 +1140,12 @@ class HospitalState(_message.Message):
     RELEASED_FIELD_NUMBER: _builtins.int
     HEAD_ENTRIES_FIELD_NUMBER: _builtins.int
     HEADS_SIZE_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     edition: _builtins.int
     exchange: _builtins.int
     round: _builtins.int
-    """of the primal and dual in the blob"""
+    """of its primal and dual"""
     released: _builtins.bool
     head_entries: _builtins.int
     """of the last head that it has kept"""
@@ -1132,6 +1155,10 @@ class HospitalState(_message.Message):
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     @_builtins.property
     def confirmation(self) -> Global___Answer: ...
+    @_builtins.property
+    def arrays(self) -> _containers.RepeatedCompositeFieldContainer[Global___HospitalState.Array]:
+        """one for each blob"""
+
     def __init__(
         self,
         *,
@@ -1144,10 +1171,11 @@ class HospitalState(_message.Message):
         released: _builtins.bool = ...,
         head_entries: _builtins.int = ...,
         heads_size: _builtins.int = ...,
+        arrays: _abc.Iterable[Global___HospitalState.Array] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["confirmation", b"confirmation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmation", b"confirmation", "edition", b"edition", "exchange", b"exchange", "head_entries", b"head_entries", "heads_size", b"heads_size", "released", b"released", "round", b"round", "run", b"run", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrays", b"arrays", "confirmation", b"confirmation", "edition", b"edition", "exchange", b"exchange", "head_entries", b"head_entries", "heads_size", b"heads_size", "released", b"released", "round", b"round", "run", b"run", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

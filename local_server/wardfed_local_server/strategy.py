@@ -1,6 +1,6 @@
 """The relay strategy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from wardfed_common import sealed_sum
 from wardfed_common.gathering import Gathering
@@ -13,5 +13,5 @@ class Relay(Gathering):
     The masks stay on: a local server has no key of any kind.
     """
 
-    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
+    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         return sealed_sum.add(parts, described.layout)

@@ -3,7 +3,7 @@
 FedAvg differs only in what hospitals compute, so this strategy runs the baseline too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 
@@ -42,7 +42,7 @@ class FedPD(Gathering):
         self._gone: dict[str, str] = {}
         self._ledger = record.parent.parent / LEDGER
 
-    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> Iterator[bytes]:
+    def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         return sealed_sum.unlock(parts, described, self._lock)
 
     def train(self) -> None:

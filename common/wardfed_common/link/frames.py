@@ -83,17 +83,16 @@ class Outbox:
                 if not self._items:
                     return
                 item = self._items.pop(next(iter(self._items)))
-            for frame in _frames(item) if isinstance(item, Letter) else [item]:
-                yield frame.SerializeToString()
+            yield from _serialised(item) if isinstance(item, Letter) else [item.SerializeToString()]
 
 
-def _frames(letter: Letter) -> Iterator[Frame]:
+def _serialised(letter: Letter) -> Iterator[bytes]:
     body, blobs = letter.parcel.body, letter.parcel.blobs
     envelope = Envelope(id=letter.id, type=letter.type, exchange=letter.exchange, body=body)
     envelope.sizes.extend(blob.size for blob in blobs)
-    yield Frame(envelope=envelope)
+    yield Frame(envelope=envelope).SerializeToString()
     for blob in blobs:
-        yield from (Frame(piece=piece) for piece in blob.pieces())
+        yield from map(bytes, blob.pieces())
 
 
 def parse(stream: Iterator[bytes]) -> Iterator[Frame]:
@@ -103,17 +102,16 @@ def parse(stream: Iterator[bytes]) -> Iterator[Frame]:
         raise Malformed("it sent a frame that cannot be parsed") from None
 
 
-def receive(envelope: Envelope, frames: Iterator[Frame], folder: Path | None) -> Letter:
+def receive(envelope: Envelope, stream: Iterator[bytes], folder: Path | None) -> Letter:
     """Reads the pieces that follow `envelope`. Half a letter is never seen by anyone."""
     if len(envelope.sizes) > MOST_BLOBS or any(size > LARGEST_BLOB for size in envelope.sizes):
         raise Malformed(f"it announced a sealed sum over the limit of {LARGEST_BLOB >> 30} GiB")
 
     def pieces(left: int) -> Iterator[bytes]:
         while left:
-            frame = next(frames, None)
-            if frame is None:
+            piece = next(stream, None)
+            if piece is None:
                 raise EOFError
-            piece = frame.piece
             if not 0 < len(piece) <= left:
                 raise Malformed("it sent pieces that do not add up to the size it announced")
             left -= len(piece)

@@ -74,9 +74,9 @@ class _Service:
         self._warned: set[str] = set()
 
     def join(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        peer, stream = self._peer(context), frames.parse(requests)
+        peer = self._peer(context)
         try:
-            first = next(stream, Frame())
+            first = next(frames.parse(requests), Frame())
             if not first.HasField("hello") or first.ByteSize() > LARGEST_HELLO:
                 raise frames.Malformed("it did not begin with a hello")
         except frames.Malformed as error:
@@ -84,7 +84,7 @@ class _Service:
             yield Frame(notice=Notice(kind=Notice.REFUSE, text=str(error))).SerializeToString()
             return
         connection = self._grid.arrive(peer, first.hello)
-        threading.Thread(target=self._listen, args=[connection, stream], daemon=True).start()
+        threading.Thread(target=self._listen, args=[connection, requests], daemon=True).start()
         yield from connection.outbox
 
     def check(self, request: bytes, context: grpc.ServicerContext) -> bytes:
@@ -116,10 +116,10 @@ class _Service:
             log.warning(warning)
         return identity_of(certificate)
 
-    def _listen(self, connection: Connection, stream: Iterator[Frame]) -> None:
+    def _listen(self, connection: Connection, stream: Iterator[bytes]) -> None:
         grid = self._grid
         try:
-            for frame in stream:
+            for frame in frames.parse(stream):
                 match frame.WhichOneof("kind"):
                     case "envelope":
                         grid.expect_answer(connection)

@@ -136,11 +136,10 @@ class Uplink:
                 join = channel.stream_stream(f"/{frames.SERVICE}/Join")
                 call = join(iter(outbox))
                 self._cancel = call.cancel
-                stream = frames.parse(call)
-                for frame in stream:
+                for frame in frames.parse(call):
                     self._welcome()
                     if frame.HasField("envelope"):
-                        self._deliver(frames.receive(frame.envelope, stream, self._folder), outbox)
+                        self._deliver(frames.receive(frame.envelope, call, self._folder), outbox)
                     elif frame.HasField("terms"):
                         self._on_terms(frame.terms)
                     else:

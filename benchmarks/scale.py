@@ -1,0 +1,162 @@
+"""Many hospitals, a large model, and everything else that a user waits for.
+
+python benchmarks/scale.py [waits] [ledger] [counts] [hundred] [thousand] [resnet]
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import deployment
+import numpy as np
+import polars as pl
+import statsmodels.api as sm
+
+from wardfed_common.attest import check_contribution, sign_contribution, signed_head
+from wardfed_common.kit import read_kit
+from wardfed_common.parcel import in_memory
+from wardfed_common.store import append
+from wardfed_common.wire_pb2 import Contribution, Layout
+from wardfed_deploy.federation import read_federation
+from wardfed_deploy.provision import provision
+from wardfed_deploy.simulation import simulate
+
+WARDFED = [Path(sys.executable).with_name("wardfed")]
+FEATURES = [f"x{at}" for at in range(10)]
+STUDY = f"""name = "b"
+[data]
+label = "y"
+classes = [0, 1]
+numeric = {FEATURES}
+[model]
+kind = "logistic"
+"""
+
+
+def seconds(*command, runs=1):
+    def once():
+        started = time.perf_counter()
+        subprocess.run([*WARDFED, *command], check=True, capture_output=True)
+        return time.perf_counter() - started
+
+    return min(once() for _ in range(runs))
+
+
+def patients(seed, rows):
+    draws = np.random.default_rng(seed)
+    x = draws.normal(draws.normal(0, 0.5, len(FEATURES)), size=(rows, len(FEATURES)))
+    y = draws.logistic(size=rows) < x @ np.linspace(-1, 1, len(FEATURES))
+    return pl.DataFrame(x, FEATURES).with_columns(y=y.astype(int))
+
+
+def tabular(folder, clusters, hospitals, training=""):
+    names = deployment.write_federation(folder, clusters, hospitals)
+    tables = [patients(seed, 100) for seed in range(hospitals)]
+    for name, table in zip(names, tables, strict=True):
+        table.write_csv(folder / "data" / f"{name}.csv")
+    (folder / "study.toml").write_text(STUDY + training)
+    return pl.concat(tables)
+
+
+def run(folder, per_process):
+    """The summary, and the bytes of the central server's and one local server's second round."""
+    files = [folder / name for name in ("federation.toml", "study.toml", "data", "out")]
+    summary = simulate(*files, per_process=per_process)
+    logs = [(folder / "out" / server / "node.log") for server in ("server", "l0")]
+    lines = [re.search(r"round 2: .* (\d+) bytes, (\S+) s", log.read_text()) for log in logs]
+    return summary, *((int(line[1]), float(line[2])) for line in lines)
+
+
+def waits(folder):
+    print(f"--help: {seconds('--help', runs=5):.2f} s")
+    print(f"demo: {seconds('demo', '--out', folder / 'demo'):.1f} s")
+    tiny = deployment.measure(10, 6, 2, rounds=200)["wall"]
+    print(f"a round with a tiny model, 6 hospitals and 2 local servers: {1000 * tiny:.1f} ms")
+    (many := folder / "many").mkdir()
+    deployment.write_federation(many, 10, 1000)
+    print(
+        f"provision, 1,000 hospitals: {seconds('provision', many / 'federation.toml', '--out', many / 'k'):.1f} s"
+    )
+    tabular(folder, 1, 3)
+    run(folder, 3)
+    for rows in (1000, 100_000, 1_000_000):
+        patients(0, rows).write_csv(folder / "new.csv")
+        print(
+            f"predict, {rows:,} rows: {seconds('predict', folder / 'out/h0/b/model', folder / 'new.csv'):.2f} s"
+        )
+
+
+def ledger(folder):
+    """The ledger cannot be turned off, so its work for one round is timed alone."""
+    names, size = deployment.write_federation(folder, 2, 6), 2_000_000
+    provision(read_federation(folder / "federation.toml"), folder / "kits")
+    server, *kits = (read_kit(folder / "kits" / name) for name in ("server", *names))
+    sealed, started = np.random.default_rng().bytes(4 * size), time.perf_counter()
+    for _ in range(10):
+        for kit in kits:
+            made = Contribution(hospital=kit.name)
+            sign_contribution(kit, b"run", Layout(), made, in_memory(sealed).digest)
+            for _ in ("the parent checks it", "the hospital checks a head"):
+                check_contribution(kit.authority, b"run", Layout(), made, made.certificate)
+            append(folder / "heads", 0, bytes(300))
+        signed_head(server, b"run", 1, bytes(32))
+        append(folder / "ledger", 0, bytes(3000))
+    alone = (time.perf_counter() - started) / 10
+    whole = deployment.measure(size, 6, 2)
+    print(
+        f"ledger: {alone:.3f} s of work, {alone / sum(whole['cpu'].values()):.1%} of a round's CPU"
+    )
+
+
+def counts(folder):
+    """Ciphertexts in, from the bytes that a server logs: each child also gets one total."""
+    print("| Local servers | Hospitals each | In at the central server | In at a local server |")
+    for clusters, each in ((4, 3), (3, 7), (3, 30)):
+        (place := folder / f"{clusters}x{each}").mkdir()
+        tabular(place, clusters, clusters * each)
+        _, (central, _), (local, _) = run(place, 30)
+        print(f"| {clusters} | {each} | {central / (2 * 65536):g} | {local / (65536 + 32832):g} |")
+
+
+def hundred(folder):
+    tabular(folder, 10, 100, "[training]\nrounds = 20\ntolerance = 0\n")
+    figures = deployment.timed_rounds(folder, 10)
+    cpu = ", ".join(f"{role} {value:.3f} s" for role, value in figures["cpu"].items())
+    print(f"100 processes under 10 local servers: {figures['wall']:.2f} s a round; CPU: {cpu}")
+
+
+def thousand(folder):
+    for clusters in (10, 20):
+        (place := folder / str(clusters)).mkdir()
+        rows, started = tabular(place, clusters, 1000), time.perf_counter()
+        summary, (central, wall), _ = run(place, 250)
+        elapsed = time.perf_counter() - started
+        pooled = sm.Logit(rows["y"].to_numpy(), sm.add_constant(rows[FEATURES].to_numpy())).fit(
+            disp=0
+        )
+        gap = np.max(
+            np.abs(
+                pl.read_csv(place / "out/h0/b/coefficients.csv")["estimate"].to_numpy()
+                - pooled.params
+            )
+        )
+        print(
+            f"1,000 hospitals under {clusters} local servers: {summary['rounds']} rounds of {wall:.1f} s, "
+            f"{elapsed:.0f} s in all, {gap:.0e} from the pooled fit, {central:,} central bytes a round"
+        )
+
+
+def resnet(folder):
+    for clusters in (2, 0):
+        figures = deployment.measure(11_000_000, 12, clusters, rounds=1)
+        memory = ", ".join(f"{role} {value:.0f} MB" for role, value in figures["memory"].items())
+        print(f"11 million parameters, 12 hospitals, {clusters} local servers: {memory}")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("waits", "ledger", "counts", "hundred", "thousand", "resnet"):
+        with tempfile.TemporaryDirectory() as scratch:
+            globals()[name](Path(scratch))

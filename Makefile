@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long test-docker test-network lint proto benchmark
+.PHONY: demo test test-long test-docker test-network lint proto benchmark coverage
 
 demo: .venv/.installed
 	$(BIN)/wardfed demo
@@ -20,6 +20,12 @@ test-docker: .venv/.developer
 # Needs root, iproute2, nftables, vde-switch and vde-wirefilter.
 test-network: .venv/.developer
 	$(BIN)/pytest -m network
+
+coverage: .venv/.developer
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -n 2
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 # Run nothing beside it. It needs `ss`, from iproute2.
 benchmark: .venv/.developer .venv/nvflare/.installed

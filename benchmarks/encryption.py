@@ -71,9 +71,8 @@ def plot(results):
 
 
 def main(nvflare_python, *sizes):
-    print(
-        "| Parameters | System | CPU s: hospitals | local | central | Wall s | Link bytes | Peak MB | Error |"
-    )
+    costs = "CPU s: hospitals | local | central | Wall s | Link bytes | Peak MB | Error"
+    print(f"| Parameters | System | {costs} |")
     print("| ---: | --- |" + " ---: |" * 7)
     results = {}
     for size in map(int, sizes or SIZES):
@@ -94,7 +93,7 @@ def main(nvflare_python, *sizes):
     ours = deployment.measure(10**6, 4, 0, 10)["wall"]
     theirs = peer(sys.executable, "secagg_round.py", 10**6, 4)["wall"]
     print(
-        f"1,000,000 and 4 hospitals: {ours:.3f} s a round, {ours / theirs:.2f} of SecAgg+'s {theirs:.3f} s"
+        f"1,000,000 at 4 hospitals: {ours:.3f} s, {ours / theirs:.2f} of SecAgg+'s {theirs:.3f} s"
     )
     if not sizes:
         plot(results)

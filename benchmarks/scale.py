@@ -77,16 +77,14 @@ def waits(folder):
     print(f"a round with a tiny model, 6 hospitals and 2 local servers: {1000 * tiny:.1f} ms")
     (many := folder / "many").mkdir()
     deployment.write_federation(many, 10, 1000)
-    print(
-        f"provision, 1,000 hospitals: {seconds('provision', many / 'federation.toml', '--out', many / 'k'):.1f} s"
-    )
+    took = seconds("provision", many / "federation.toml", "--out", many / "kits")
+    print(f"provision, 1,000 hospitals: {took:.1f} s")
     tabular(folder, 1, 3)
     run(folder, 3)
     for rows in (1000, 100_000, 1_000_000):
         patients(0, rows).write_csv(folder / "new.csv")
-        print(
-            f"predict, {rows:,} rows: {seconds('predict', folder / 'out/h0/b/model', folder / 'new.csv'):.2f} s"
-        )
+        took = seconds("predict", folder / "out/h0/b/model", folder / "new.csv")
+        print(f"predict, {rows:,} rows: {took:.2f} s")
 
 
 def ledger(folder):
@@ -144,8 +142,9 @@ def thousand(folder):
             )
         )
         print(
-            f"1,000 hospitals under {clusters} local servers: {summary['rounds']} rounds of {wall:.1f} s, "
-            f"{elapsed:.0f} s in all, {gap:.0e} from the pooled fit, {central:,} central bytes a round"
+            f"1,000 hospitals under {clusters} local servers: {summary['rounds']} rounds "
+            f"of {wall:.1f} s, {elapsed:.0f} s in all, {gap:.0e} from the pooled fit, "
+            f"{central:,} central bytes a round"
         )
 
 

@@ -237,6 +237,7 @@ edition = {}
 label = "ill"
 classes = ["no", "yes"]
 numeric = ["age", "dose"]
+missing = "drop"
 categorical = {{ sex = ["F", "M"] }}
 [model]
 kind = "logistic"
@@ -251,6 +252,8 @@ def editions(tmp_path, monkeypatch):
         study.write_text(TABLE_STUDY.format(edition))
         for (name, frame), kept in zip(frames.items(), rows, strict=True):
             frame[kept].write_csv(tmp_path / f"{name}.csv")
+            with (tmp_path / f"{name}.csv").open("a") as file:
+                file.write(",1,F" + ",no" * 9 + "\n" if name == "h00" and edition > 1 else "")
         data = {name: tmp_path / f"{name}.csv" for name in frames}
         world = InMemory(folder, study, data, monkeypatch)
         return world, world.run_to_the_end()

@@ -121,7 +121,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     script = "import sys; from wardfed_deploy import cli; cli.run(['--help']); print(*sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     for command in ("demo", "simulate", "provision", "server", "local-server", "client", "predict"):
-        assert re.search(rf"^  {command} +\w", output, re.MULTILINE)
+        assert re.search(rf"^. {command} +\w", output, re.MULTILINE)
     assert not {"numpy", "flwr", "grpc", "pydantic"} & set(output.split())
 
 

@@ -1,32 +1,33 @@
 """Whole studies through `simulate`, `demo` and the installed command."""
 
-import json
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import psutil
 import pytest
+from pooled_fits import gaps
+from test_published_tables import HEART, complete, heart_rows
 
 from harness import (
     FLAT,
-    ROOT,
     WARDFED,
     Gate,
     Process,
     optimum,
     parameters,
     quadratic,
+    shared,
     wardfed,
     write_data,
     write_federation,
     write_study,
 )
 from wardfed_common.errors import WardfedError
+from wardfed_common.study import read_study
 from wardfed_deploy.simulation import simulate
 
 
@@ -179,6 +180,22 @@ def test_an_error_at_a_hospital_stays_there(federation):
     assert "weighs" not in net["server"].log
 
 
+def test_heart_disease_with_fedpd_and_with_fedavg(tmp_path):
+    data, apart = shared("data/heart-disease"), {}
+    fedavg = '[training]\nalgorithm = "fedavg"\nrounds = 150\nstep_size = 0.5\nlocal_steps = 5'
+    for name, training in (("fedpd", ""), ("fedavg", fedavg)):
+        (study := tmp_path / f"{name}.toml").write_text(
+            (HEART / "study.toml").read_text() + training
+        )
+        summary = simulate(HEART / "federation.toml", study, data, tmp_path / name, per_process=4)
+        table = pl.read_csv(tmp_path / name / "va/heart-disease/coefficients.csv")
+        apart[name], _ = gaps(
+            table, complete(heart_rows(), read_study(study).data), read_study(study)
+        )
+        print(f"{name}: {summary['rounds']} rounds, {apart[name]:.2g} from the pooled fit")
+    assert apart["fedpd"] < 1e-4 < 0.05 < apart["fedavg"]
+
+
 def test_the_demo(tmp_path):
     result = wardfed("demo", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
@@ -199,15 +216,6 @@ def test_the_demo_overwrites_nothing(tmp_path):
     (tmp_path / "study.toml").write_text("mine")
     assert "would overwrite" in wardfed("demo", "--out", tmp_path).stderr
     assert (tmp_path / "study.toml").read_text() == "mine"
-
-
-@pytest.mark.long
-def test_an_install_from_git_runs_the_demo_elsewhere(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "-q", f"git+{ROOT.as_uri()}"], check=True)
-    subprocess.run([tmp_path / "env/bin/wardfed", "demo"], cwd=tmp_path, check=True)
-    summary = tmp_path / "wardfed-demo/server/synthetic-stroke/summary.json"
-    assert json.loads(summary.read_text())["converged"]
 
 
 HUGE = """

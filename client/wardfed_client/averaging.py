@@ -69,7 +69,9 @@ class Averaging:
         repeat = bool(overflows.any() or (room > _COARSE).any())
         # A new scale voids held candidates, so it waits for everyone unless it has to be now.
         rescale = repeat or (all_fresh and bool(((room < 1) | (room > _SLACK)).any()))
-        notes = {**notes, "scales": scales - room + _MARGIN if rescale else scales}
+        # No scale tightens while another overflows, or two tensors could take turns for ever.
+        fitting = np.maximum(scales - room + _MARGIN, scales if overflows.any() else scales - room)
+        notes = {**notes, "scales": fitting if rescale else scales}
         if repeat:
             return Mean(Progress(None, notes, rescaled=True, repeat=True), figures / shares)
         for tensor, scale in zip(self._split(total.narrow), scales, strict=True):

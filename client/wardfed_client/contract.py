@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import nan
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -133,6 +133,17 @@ class Problem(Protocol):
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
         """Writes `model/`, and anything that goes with it, into an empty folder."""
+
+
+@runtime_checkable
+class Grouped(Protocol):
+    """A cohort whose sums set groups of patients apart, as a Hessian does with each level."""
+
+    def lone_patient(self, among: NDArray[np.bool_]) -> str | None:
+        """Names a group that has just one of these rows."""
+
+    def check_others(self, census: Census) -> None:
+        """Raises StudyError if the census, less these rows, would not hide a patient."""
 
 
 class Cohort(Protocol):

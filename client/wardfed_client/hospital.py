@@ -1,7 +1,7 @@
 """A hospital's part in a study: from an ask to an answer, with its state saved in between."""
 
 import uuid
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +9,17 @@ import numpy as np
 from wardfed_client import basis as bases
 from wardfed_client import policy, provenance, row_record
 from wardfed_client.basis import Basis
-from wardfed_client.contract import Census, Cohort, Outcome, Problem, Site
+from wardfed_client.contract import Census, Cohort, Grouped, Outcome, Problem, Site
 from wardfed_client.journal import Journal
 from wardfed_client.kinds import read_cohort
 from wardfed_client.privacy.budget import statement
 from wardfed_client.privacy.releases import Releases
 from wardfed_common import fixed_point, sealed_sum, store
-from wardfed_common import kit as files
 from wardfed_common.attest import sign_contribution
 from wardfed_common.consent import PROTOCOL, fingerprints
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Values
-from wardfed_common.keys import HospitalKeys, derive
+from wardfed_common.keys import HospitalKeys
 from wardfed_common.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.parcel import Parcel, spool
@@ -77,8 +76,8 @@ class Hospital:
             policy.enforce(self.kit.folder, self.site, self.state, lambda: self.cohort)
         if self._releases:
             return self._releases.describe(self.cohort)
-        secret = derive(self.kit.secret(files.OWN_KEY), b"rows" + self.site.study.name.encode())
-        return row_record.describe(self.cohort, self._records, secret)
+        tag = partial(self.kit.tag, b"rows" + self.site.study.name.encode())
+        return row_record.describe(self.cohort, self.site.study, self._records, tag)
 
     def hello(self) -> Hello:
         hello = Hello(rows=None if self.journal.finished else self._rows)
@@ -105,10 +104,15 @@ class Hospital:
         if ask.step == SET_UP and releases:
             noisy = releases.set_up(self.cohort, is_first=basis.census is None)
             return self._seal(ask, basis, SET_UP, Values(noisy))
-        if ask.step == SET_UP:
-            statistics = np.concatenate([[len(self.cohort.row_keys)], self.cohort.statistics()])
-            return self._seal(ask, basis, SET_UP, Values(statistics))
+        # A hospital that has lost its state records its rows again at once.
+        if not releases and (ask.step == SET_UP or not any(self._records.glob("rows-*"))):
+            self.journal.save()
+            statistics = row_record.counted_statistics(self.cohort, self._records, self._rows.id)
+            if ask.step == SET_UP:
+                return self._seal(ask, basis, SET_UP, Values(statistics))
         problem = self._problem(basis.census)
+        if basis.census and isinstance(self.cohort, Grouped):
+            self.cohort.check_others(basis.census)
         if progress.repeat and self.journal.own:
             return self._seal(
                 ask, basis, TRAIN, problem.method.candidate(self.journal.own, progress)
@@ -143,8 +147,6 @@ class Hospital:
 
     def _seal(self, ask: Ask, basis: Basis, step: "Step.ValueType", values: Values) -> Parcel:
         self.journal.save()
-        if not self._releases and (step == SET_UP or not any(self._records.glob("rows-*"))):
-            row_record.record(self.cohort, self._records, self._rows.id)
         unfit = not fixed_point.fits(values)
         if unfit:
             log.error(f"this hospital's update {_fault(values)}, so the study has to end")

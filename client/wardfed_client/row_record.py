@@ -4,17 +4,20 @@ The difference between two totals is the sum over the rows that changed. Of one 
 patient's record. So today's rows must equal, or be far from, every set that was ever counted.
 """
 
-import hmac
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Cohort
+from wardfed_client.contract import Cohort, Grouped
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
 from wardfed_common.parcel import Parcel, in_memory
+from wardfed_common.study import HANDFUL, Study
+from wardfed_common.study_model import TABLE_KINDS
 from wardfed_common.wire_pb2 import Rows
 
 Keys = NDArray[np.uint64]
@@ -24,10 +27,21 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def usable(cohort: Cohort, folder: Path) -> Cohort:
     """The cohort, less a few new rows that have to wait for more."""
     keys, enough = _distinct(cohort.row_keys), cohort.smallest_change
-    for counted in _counted(folder).values():
+    for counted in sorted(_counted(folder).values(), key=len, reverse=True):
         old = np.isin(keys, counted)
         added, removed = int(np.sum(~old)), len(counted) - int(np.sum(old))
         if not 0 < added + removed < enough:
+            if (group := _lone_patient(cohort, ~old)) and not removed:
+                log.warning(
+                    f"{added} new rows are not used yet: just one of them has {group}, and the "
+                    "other hospitals could work out that patient's record"
+                )
+                return cohort.only(old) or cohort
+            if group:
+                raise WardfedError(
+                    f"just one of the new rows has {group}, and the other hospitals could work "
+                    "out that patient's record. Leave that row out until there is another"
+                )
             continue
         if not removed and (earlier := cohort.only(old)):
             log.warning(
@@ -43,19 +57,45 @@ def usable(cohort: Cohort, folder: Path) -> Cohort:
     return cohort
 
 
-def describe(cohort: Cohort, folder: Path, secret: bytes) -> Rows:
+def describe(cohort: Cohort, study: Study, folder: Path, tag: Callable[[bytes], bytes]) -> Rows:
     keys = np.sort(_distinct(cohort.row_keys)).astype("<u8")
     return Rows(
-        id=hmac.digest(secret, keys.tobytes(), "sha256")[:16],
+        id=tag(keys.tobytes()),
         earlier=[bytes.fromhex(path.name.removeprefix("rows-")) for path in folder.glob("rows-*")],
         width=cohort.width,
-        many=len(keys) >= cohort.smallest_change,
+        many=len(keys) >= cohort.smallest_change
+        and not _lone_patient(cohort, np.ones(len(keys), bool)),
+        lacking=_lacking(len(keys), study),
     )
 
 
-def record(cohort: Cohort, folder: Path, rows_id: bytes) -> None:
+def _lacking(rows: int, study: Study) -> int:
+    """Coarse, as servers see it. What a factory calls a row need not be a patient."""
+    if study.model.kind == "custom":
+        return 0
+    if study.model.kind in TABLE_KINDS and study.data and study.data.holdout:
+        # The two fits give the sums of each side of the holdout.
+        rows = round(rows * min(study.data.holdout, 1 - study.data.holdout))
+    return HANDFUL - next((least for least in (HANDFUL, HANDFUL // 2) if rows >= least), 1)
+
+
+def _lone_patient(cohort: Cohort, among: NDArray[np.bool_]) -> str | None:
+    return cohort.lone_patient(among) if isinstance(cohort, Grouped) else None
+
+
+def counted_statistics(cohort: Cohort, folder: Path, rows_id: bytes) -> Vector:
+    """The set-up vector, saved with the rows that it counts.
+
+    The same rows always give the vector that they gave first. Otherwise one new row that is
+    incomplete, and so is not among them, would show in the counts of missing values.
+    """
+    path = folder / f"rows-{rows_id.hex()}"
+    if saved := store.load(path):
+        return np.frombuffer(saved.blobs[1].whole(), "<f8")
     keys = _distinct(cohort.row_keys).astype("<u8")
-    store.save(folder / f"rows-{rows_id.hex()}", Parcel(b"", (in_memory(keys.tobytes()),)))
+    statistics = np.concatenate([[len(keys)], cohort.statistics()]).astype("<f8")
+    store.save(path, Parcel(b"", (in_memory(keys.tobytes()), in_memory(statistics.tobytes()))))
+    return statistics
 
 
 def _counted(folder: Path) -> dict[str, Keys]:

@@ -17,7 +17,7 @@ from wardfed_client.hospital import Hospital
 from wardfed_client.policy import Declined
 from wardfed_common import flower, store
 from wardfed_common.errors import WardfedError
-from wardfed_common.identity import Role, sign
+from wardfed_common.identity import Role
 from wardfed_common.kit import read_kit
 from wardfed_common.logs import log, start_logging
 from wardfed_common.parcel import Parcel
@@ -50,7 +50,7 @@ def _hello(message: Message, context: Context) -> Message:
     with _opened(context) as hospital:
         hello, kit = hospital.hello().SerializeToString(), hospital.kit
     greeting = flower.greeting(flower.parcel_of(message).body, context.node_id, hello)
-    signed = SignedHello(hello=hello, certificate=kit.pem(), signature=sign(kit.key, greeting))
+    signed = SignedHello(hello=hello, certificate=kit.pem(), signature=kit.sign(greeting))
     return Message(flower.content(Parcel(signed.SerializeToString())), reply_to=message)
 
 

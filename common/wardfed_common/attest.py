@@ -2,7 +2,7 @@
 
 from cryptography import x509
 
-from wardfed_common.identity import Role, sign, signer
+from wardfed_common.identity import Role, signer
 from wardfed_common.kit import Kit
 from wardfed_common.wire_pb2 import Contribution, Head, Layout
 
@@ -18,7 +18,7 @@ def sign_contribution(
     kit: Kit, run: bytes, layout: Layout, made: Contribution, digest: bytes
 ) -> None:
     made.digest, made.certificate = digest, kit.pem()
-    made.signature = sign(kit.key, _contribution_text(run, layout, made))
+    made.signature = kit.sign(_contribution_text(run, layout, made))
 
 
 def check_contribution(
@@ -31,7 +31,7 @@ def check_contribution(
 
 
 def signed_head(kit: Kit, run: bytes, entries: int, digest: bytes) -> Head:
-    signature = sign(kit.key, _head_text(run, entries, digest))
+    signature = kit.sign(_head_text(run, entries, digest))
     return Head(entries=entries, digest=digest, signature=signature, certificate=kit.pem())
 
 

@@ -14,7 +14,7 @@ MESSAGE_TYPES = {SET_UP: "query", TRAIN: "train", EVALUATE: "evaluate", FINISH: 
 HELLO, NOTICE = "query.hello", "query.notice"  # on a stock SuperLink, which has no link frames
 LIFETIME = 365 * 86_400.0  # wardfed has its own deadlines
 _RUN = 1
-_KEY = "parcel"
+_RECORD = "parcel"
 _NO_ANSWER = 0
 
 
@@ -53,12 +53,12 @@ def from_arrays(arrays: ArrayRecord) -> Parcel:
 
 
 def content(parcel: Parcel, inline: bool = False) -> RecordDict:
-    return RecordDict({_KEY: to_arrays(parcel, inline)})
+    return RecordDict({_RECORD: to_arrays(parcel, inline)})
 
 
 def parcel_of(message: Message) -> Parcel:
     # `array_records` makes a reference cycle, which would keep large files open until collected.
-    return from_arrays(cast(ArrayRecord, message.content[_KEY]))
+    return from_arrays(cast(ArrayRecord, message.content[_RECORD]))
 
 
 def greeting(challenge: bytes, supernode: int, hello: bytes) -> bytes:

@@ -40,6 +40,10 @@ def identity_of(certificate: x509.Certificate) -> Identity:
     return Identity(name, Role(role), parent)
 
 
+def fingerprint_of(certificate: x509.Certificate) -> str:
+    return certificate.fingerprint(SHA256()).hex()
+
+
 def tls_name(node: str) -> str:
     """The name that TLS checks. It is the node's, so any address that reaches the node works."""
     return f"{hashlib.sha256(node.encode()).hexdigest()[:32]}.wardfed.internal"

@@ -1,5 +1,6 @@
 """A kit: the folder of keys and addresses that provisioning writes for one node."""
 
+import hmac
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from wardfed_common import keys
 from wardfed_common.config import Name, Settings, parse_settings
 from wardfed_common.errors import WardfedError
-from wardfed_common.identity import Identity, Role, identity_of
+from wardfed_common.identity import Identity, Role, identity_of, sign
 
 FORMAT = 1
 WARNING_TIME = timedelta(days=60)
@@ -68,15 +69,25 @@ class Kit:
     def pem(self) -> bytes:
         return self.certificate.public_bytes(Encoding.PEM)
 
+    def authority_pem(self) -> bytes:
+        return self.authority.public_bytes(Encoding.PEM)
+
+    def sign(self, data: bytes) -> bytes:
+        return sign(self.key, data)
+
+    def tag(self, purpose: bytes, data: bytes) -> bytes:
+        """A name for `data` that only this hospital can work out."""
+        return hmac.digest(keys.derive(self._secret(OWN_KEY), purpose), data, "sha256")[:16]
+
     def roster(self) -> Roster:
         numbered = (path for path in (self.folder / ROSTERS).glob("*.json") if path.stem.isdigit())
         first = self.folder / ROSTERS / "1.json"
         return read_json(max(numbered, key=lambda path: int(path.stem), default=first), Roster)
 
     def lock_key(self) -> X25519PrivateKey:
-        return X25519PrivateKey.from_private_bytes(self.secret(LOCK_KEY))
+        return X25519PrivateKey.from_private_bytes(self._secret(LOCK_KEY))
 
-    def secret(self, file: str) -> bytes:
+    def _secret(self, file: str) -> bytes:
         data = self.read(file)
         if len(data) != 32:
             raise WardfedError(f"{self.folder / file} is damaged: copy the kit again")
@@ -89,7 +100,7 @@ class Kit:
         file = f"{SHARED_KEYS}/{wanted}.key"
         if wanted not in self.key_ids() or keys.key_id(key := self.read(file)) != wanted:
             raise WardfedError(f"{self.folder / file} is damaged: copy the kit again")
-        return keys.hospital_keys(key, self.secret(LOCK))
+        return keys.hospital_keys(key, self._secret(LOCK))
 
     def expired(self) -> str | None:
         """Why the certificate cannot be used today, if it cannot."""

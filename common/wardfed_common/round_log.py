@@ -72,9 +72,11 @@ class RoundLog:
 def _write(line: _Line, report: Report) -> None:
     figures = {"loss": report.loss, "distance": report.distance}
     finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    # A private study makes neither figure.
+    told = f"loss {report.loss:.6g}, distance {report.distance:.2e}, " if finite else ""
     log.info(
-        f"round {line.round}: {line.present}/{line.members} hospitals, loss {report.loss:.6g}, "
-        f"distance {report.distance:.2e}, {line.bytes} bytes, {line.seconds:.3f} s",
+        f"round {line.round}: {line.present}/{line.members} hospitals, {told}"
+        f"{line.bytes} bytes, {line.seconds:.3f} s",
         extra={"fields": {"event": "round", **vars(line), **finite}},
     )
     metrics.ROUND.set(line.round)

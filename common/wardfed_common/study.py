@@ -14,6 +14,7 @@ from wardfed_common.study_model import NETWORK_KINDS, Data, Model, check_section
 from wardfed_common.study_privacy import PRIVATE_ROUNDS, SHARING_KINDS, Privacy, check_privacy
 
 FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
+HANDFUL = 10  # rows: no hospital may be able to single out the sums of fewer
 NETWORK_ROUNDS = 40  # a network runs all its rounds, where a regression stops when it is done
 FINEST_TOLERANCE = 1e-11  # its square is still a hundred steps of the wide format
 

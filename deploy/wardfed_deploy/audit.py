@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives.hashes import SHA256
 
 from wardfed_common import store
 from wardfed_common.attest import check_contribution, check_head
 from wardfed_common.errors import WardfedError
+from wardfed_common.identity import fingerprint_of
 from wardfed_common.ledger import FORMAT, HEADS, LEDGER, Entry, digest_of, line_of
 from wardfed_common.wire_pb2 import FINISH, Contribution, Head, Layout, ServerState, Step
 
@@ -52,7 +52,7 @@ class Audit:
             f"The study {self.opening['study']} is {state}.",
             f"Members: {', '.join(sorted(self.members))}",
             f"Study fingerprint: {self.opening['fingerprint']}",
-            f"Key authority: {self.authority.fingerprint(SHA256()).hex()}",
+            f"Key authority: {fingerprint_of(self.authority)}",
             f"Head: {self.digests[-1].hex()}",
             f"Heads kept by hospitals that agree: {self.witnessed}",
         ]

@@ -9,7 +9,6 @@ from wardfed_client.hospital import introduction
 from wardfed_client.kinds import check_kind, read_cohort
 from wardfed_client.policy import Declined, Policy, enforce, policy_files
 from wardfed_client.privacy.spending import spent
-from wardfed_common import kit as files
 from wardfed_common.config import read_settings
 from wardfed_common.consent import PROTOCOL, fingerprints
 from wardfed_common.errors import WardfedError
@@ -66,7 +65,7 @@ def _kit(kit: Kit) -> str:
     if loose := [path for path in kit.folder.rglob("*.key") if path.stat().st_mode & 0o077]:
         raise WardfedError(f"other users can read {loose[0]}: run `chmod -R go-rwx {kit.folder}`")
     if kit.identity.role == Role.HOSPITAL:
-        kit.secret(files.OWN_KEY)
+        kit.tag(b"check", b"")  # these read the keys, and name a damaged one
         for key_id in kit.key_ids():
             kit.hospital_keys(key_id)
     who = f"{kit.name}, a {kit.identity.role} of {kit.description.federation}"

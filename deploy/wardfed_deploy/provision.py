@@ -13,7 +13,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from wardfed_common import kit as files
-from wardfed_common import store
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import Description, Roster
@@ -130,6 +129,7 @@ def _publish(authority: Authority, old: Register, new: Register, written: list[s
         roster = roster_of(new).model_dump_json(indent=1).encode()
         _write(authority.folder.parent / SERVER, {f"{files.ROSTERS}/{new.rosters}.json": roster})
         written = list(dict.fromkeys([SERVER, *written]))
+    os.sync()
     authority.save(new)
     return written
 
@@ -172,4 +172,9 @@ def _certify(authority: Authority, node: Node, public: EllipticCurvePublicKey, d
 def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     for name, data in contents.items():
-        store.write_file(folder / name, [data], 0o600 if name.endswith(".key") else 0o644)
+        path, mode = folder / name, 0o600 if name.endswith(".key") else 0o644
+        path.parent.mkdir(exist_ok=True)
+        # A key is never replaced. Nothing is flushed until the register is, once for all kits.
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if name.endswith(".key") else os.O_TRUNC)
+        with os.fdopen(os.open(path, flags, mode), "wb") as file:
+            file.write(data)

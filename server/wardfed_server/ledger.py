@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from wardfed_common import store
 from wardfed_common.attest import signed_head
 from wardfed_common.consent import study_fingerprint
@@ -65,7 +63,7 @@ def _entries(
             "fingerprint": study_fingerprint(after.terms.settings),
             "run": ask.run.hex(),
             "declined": list(after.left),
-            "authority": kit.authority.public_bytes(Encoding.PEM).decode(),
+            "authority": kit.authority_pem().decode(),
             "certificate": kit.pem().decode(),
         }
     if after.sums > before.sums:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from wardfed_common.names import listed
+from wardfed_common.study import HANDFUL
 from wardfed_common.wire_pb2 import Member, Notice, ServerState, Standing
 
 
@@ -23,7 +24,21 @@ class Review:
 
 def member_of(standing: Standing) -> Member:
     rows = standing.rows
-    return Member(name=standing.name, route=standing.route, rows_id=rows.id, many_rows=rows.many)
+    return Member(
+        name=standing.name,
+        route=standing.route,
+        rows_id=rows.id,
+        many_rows=rows.many,
+        rows_lacking=rows.lacking,
+    )
+
+
+def lopsided(members: Sequence[Member]) -> str | None:
+    """Why one hospital could take its own part from a total and be left with a few patients."""
+    if sum(sorted(HANDFUL - member.rows_lacking for member in members)[:-1]) >= HANDFUL:
+        return None
+    small = listed(member.name for member in members if member.rows_lacking)
+    return f"{small} have too few rows, even together, to hide a patient from another hospital"
 
 
 def review(
@@ -46,7 +61,7 @@ def review(
     for name in sorted(sound.keys() - names):
         newcomer = member_of(sound[name])
         if state.counted and (not newcomer.many_rows or _exposed(state, {*members, name})):
-            text = "joining now would change too few rows to hide a patient"
+            text = "joining now would change too few rows to hide a patient, in all or in one level"
         elif not good_moment:
             text = "it joins when every member is connected"
         else:
@@ -54,7 +69,7 @@ def review(
             continue
         notices[sound[name].session] = Notice(kind=Notice.WAIT, text=text)
     chosen = [members[name] for name in sorted(members)]
-    return Review(chosen, notices, _obstacle(state, members.keys(), quorum))
+    return Review(chosen, notices, _obstacle(state, members.keys(), quorum) or lopsided(chosen))
 
 
 def is_quorum(members: Sequence[Member], absent: Collection[str], quorum: int) -> bool:
@@ -71,7 +86,11 @@ def same(members: Sequence[Member], others: Sequence[Member]) -> bool:
 
 def _plain(member: Member) -> Member:
     return Member(
-        name=member.name, route=member.route, rows_id=member.rows_id, many_rows=member.many_rows
+        name=member.name,
+        route=member.route,
+        rows_id=member.rows_id,
+        many_rows=member.many_rows,
+        rows_lacking=member.rows_lacking,
     )
 
 
@@ -102,5 +121,8 @@ def _obstacle(state: ServerState, names: Collection[str], quorum: int) -> str | 
     if len(names) < quorum:
         return f"fewer than {quorum} hospitals are left"
     if exposed := _exposed(state, names):
-        return f"going on without {listed(exposed)} would change too few rows to hide a patient"
+        return (
+            f"going on without {listed(exposed)} would change too few rows to hide a patient, "
+            "in all or in one level"
+        )
     return None

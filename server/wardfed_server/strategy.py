@@ -39,6 +39,7 @@ class FedPD(Gathering):
         self._started = monotonic()
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
+        self._has_started = course.state.sums > 0
         self._gone: dict[str, str] = {}
         self._ledger = record.parent.parent / LEDGER
 
@@ -53,7 +54,9 @@ class FedPD(Gathering):
         while self.course.ask.step != FINISH:
             standings = self.tree.standings()
             self._note_who_left(standings)
-            if self.course.ask.step == GATHER:
+            if self._awaits_the_start(standings):
+                following = None
+            elif self.course.ask.step == GATHER:
                 following = self._first_ask(standings)
             else:
                 following = self._change(standings) or self._exchange()
@@ -99,29 +102,43 @@ class FedPD(Gathering):
             self._save(courses.with_left(self.course, left))
         self._notices |= {each.session: Notice(kind=Notice.RELEASE) for each in leaving.values()}
 
-    def _first_ask(self, standings: Mapping[str, Standing]) -> Course | None:
-        waiting, callers = self._study.waiting, self._callers(standings)
-        expected = self.roster.now().hospitals.keys() - {
+    def _awaits_the_start(self, standings: Mapping[str, Standing]) -> bool:
+        """Each edition first waits for those on the roster who have never been members."""
+        state, waiting = self.course.state, self._study.waiting
+        if self._has_started:
+            return False
+        known = {member.name for each in state.counted for member in each.members}
+        known |= {member.name for member in state.ask.members}
+        callers = self._callers(standings)
+        missing = self.roster.now().hospitals.keys() - {
             self._study.analyst,
-            *self.course.state.left,
+            *state.left,
+            *known,
+            *callers,
         }
-        missing = expected - callers.keys()
-        members = [membership.member_of(callers[name]) for name in sorted(callers)]
         late = monotonic() - self._started > waiting.start_after
-        if missing and not (late and len(members) >= waiting.quorum):
+        if missing and not (late and len(known | callers.keys()) >= waiting.quorum):
             self.tree.view = View(server=self.tree.server, doing="start", waiting_for=missing)
-            self._remind(f"{len(members)} hospitals are here; waiting for {listed(missing)}")
-            return None
+            self._remind(f"{len(callers)} hospitals are here; waiting for {listed(missing)}")
+            return True
+        if missing:
+            log.warning(f"starting without {listed(missing)}, who may join later")
+        self._has_started = True
+        return False
+
+    def _first_ask(self, standings: Mapping[str, Standing]) -> Course:
+        waiting, callers = self._study.waiting, self._callers(standings)
+        members = [membership.member_of(callers[name]) for name in sorted(callers)]
         if len(members) < waiting.quorum:
             cause = f"fewer than {waiting.quorum} hospitals are left"
             return courses.ended(self.course, members, cause, failed=True)
+        if reason := membership.lopsided(members):
+            return courses.ended(self.course, members, reason, failed=True)
         widths = {each.rows.width: name for name, each in sorted(callers.items())}
         if len(widths) > 1:
             sizes = ", ".join(f"{width} at {name}" for width, name in widths.items())
             cause = f"the hospitals' models differ in their number of values: {sizes}"
             return courses.ended(self.course, members, cause, failed=True)
-        if missing:
-            log.warning(f"starting without {listed(missing)}, who may join later")
         return courses.set_up(self.course, members, *widths)
 
     def _change(self, standings: Mapping[str, Standing]) -> Course | None:

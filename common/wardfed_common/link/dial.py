@@ -11,11 +11,11 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import grpc
 
-from wardfed_common import kit as files
 from wardfed_common.addresses import split_address
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import tls_name
 from wardfed_common.kit import Kit
+from wardfed_common.link import tls
 from wardfed_common.link.door import knock_line
 from wardfed_common.link.frames import SERVICE, channel_options
 
@@ -39,9 +39,6 @@ class Route:
     address: str
 
     def channel(self) -> grpc.Channel:
-        credentials = grpc.ssl_channel_credentials(
-            self.kit.read(files.AUTHORITY), self.kit.read(files.TLS_KEY), self.kit.pem()
-        )
         proxy = self._proxy()
         options = [
             *channel_options(),
@@ -51,7 +48,7 @@ class Route:
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.enable_retries", 0),  # they would keep what has been sent in memory
         ]
-        return grpc.secure_channel(f"dns:///{self.address}", credentials, options)
+        return grpc.secure_channel(f"dns:///{self.address}", tls.for_child(self.kit), options)
 
     def call(self, method: str, request: bytes) -> bytes:
         if expired := self.kit.expired():
@@ -66,13 +63,7 @@ class Route:
                 raise WardfedError(trouble.text) from None
 
     def diagnose(self) -> Trouble | None:
-        """Shakes hands with Python's TLS, which gives the cause as a code where gRPC gives none."""
-        where = f"{self.server} at {self.address}"
-        context = ssl.create_default_context(cafile=self.kit.folder / files.AUTHORITY)
-        context.load_cert_chain(
-            self.kit.folder / files.CERTIFICATE, self.kit.folder / files.TLS_KEY
-        )
-        context.set_alpn_protocols(["h2"])
+        where, context = f"{self.server} at {self.address}", tls.for_diagnosis(self.kit)
         try:
             with self._socket() as plain:
                 context.wrap_socket(plain, server_hostname=tls_name(self.server)).close()

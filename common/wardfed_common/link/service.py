@@ -13,12 +13,11 @@ from cryptography import x509
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
-from wardfed_common import kit as files
 from wardfed_common.addresses import split_address
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Identity, identity_of
 from wardfed_common.kit import Kit, expiry_warning
-from wardfed_common.link import frames
+from wardfed_common.link import frames, tls
 from wardfed_common.link.door import HANDSHAKE_SECONDS, MOST_CONNECTIONS, Door
 from wardfed_common.link.grid import Connection, LinkGrid
 from wardfed_common.logs import log
@@ -49,11 +48,8 @@ def serving(kit: Kit, listen: str | None, folder: Path, bell: Bell) -> Iterator[
         ],
     )
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    credentials = grpc.ssl_server_credentials(
-        [(kit.read(files.TLS_KEY), kit.pem())], kit.read(files.AUTHORITY), require_client_auth=True
-    )
     inner = f"wardfed-{uuid.uuid4().hex}"
-    server.add_secure_port(f"unix-abstract:{inner}", credentials)
+    server.add_secure_port(f"unix-abstract:{inner}", tls.for_server(kit))
     listen = listen or f"0.0.0.0:{split_address(str(kit.description.address))[1]}"
     server.start()
     try:

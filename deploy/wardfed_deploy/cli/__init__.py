@@ -17,7 +17,6 @@ from wardfed_deploy.cli import kits, networks, nodes, research
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,
     pretty_exceptions_enable=False,  # they would print variables, and with them patients' values
 )
 for group in (research.app, networks.app, kits.app, nodes.app):

@@ -67,7 +67,7 @@ def save_image(
     ),
     image: options.Image = "wardfed",
 ) -> None:
-    """Save the Docker image as a file, for hosts behind a firewall."""
+    """Save the Docker image as a file, for firewalled hosts."""
     from wardfed_deploy.launch import save_image
 
     checksum = save_image(image, out)

@@ -25,7 +25,7 @@ from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data
 from wardfed_common.study_privacy import numbers_of
 
-_SMALLEST_BATCH = 8  # a smaller hospital takes shorter steps, or its noise would carry it away
+_SMALLEST_BATCH = 16  # a smaller hospital takes shorter steps, or its noise would carry it away
 _DEVIATIONS = 4  # that public bounds are taken to span
 
 Once = Callable[[str, Callable[[], Vector]], Vector]

@@ -49,7 +49,7 @@ def folder_of(study_folder: Path) -> Path:
 def _charges(state: Path) -> dict[str, Cost]:
     saved = store.load(state / RECORD)
     if saved is None:
-        if any(state.glob(f"{folder_of(Path('*'))}/release-*")):
+        if any(state.glob(f"{folder_of(Path('*'))}/release-set-up")):
             raise store.Damaged(state / RECORD, "is missing")
         return {}
     table = json.loads(saved.body)

@@ -8,7 +8,7 @@ import numpy as np
 
 from wardfed_client.contract import Census, Site
 from wardfed_client.tables import safeguards, summary
-from wardfed_client.tables.blocks import pack, unpack
+from wardfed_client.tables.blocks import Blocks, pack, unpack
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.problem import TableProblem
 from wardfed_client.tables.row_keys import Keys, held_out, row_keys
@@ -52,8 +52,20 @@ class TableCohort:
     def only(self, keep: Mask) -> "TableCohort":
         return replace(self, rows=self.rows.only(keep), row_keys=self.row_keys[keep])
 
+    def lone_patient(self, among: Mask) -> str | None:
+        sums = self._sums if among.all() else self.only(among)._sums
+        return safeguards.lone_patient(sums, self.data, self.site.study.model, with_label=False)
+
+    def check_others(self, census: Census) -> None:
+        total, model = unpack(census.latest, self._sums), self.site.study.model
+        safeguards.check_others(total, self._sums, self.terms, self.data, model)
+
+    @cached_property
+    def _sums(self) -> Blocks:
+        return summary.summarise(self.rows, self.held, self.data, self.site.study.model)
+
     def statistics(self) -> Vector:
-        return pack(summary.summarise(self.rows, self.held, self.data, self.site.study.model))
+        return pack(self._sums)
 
     def problem(self, census: Census) -> TableProblem:
         study, data, rows = self.site.study, self.data, self.rows

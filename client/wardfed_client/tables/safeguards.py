@@ -56,6 +56,36 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
         raise StudyError(f"{data.label} has too few events to fit a model to")
 
 
+def lone_patient(sums: Blocks, data: Data, model: Model, with_label: bool) -> str | None:
+    """A level that just one of these rows has. A smallest count of 1 accepts such levels."""
+    if data.smallest_count == 1:
+        return None
+    for grouping in groupings(data, model):
+        counts = sums[grouping.key][0]
+        if (with_label or grouping.columns != (data.label,)) and (counts == 1).any():
+            return grouping.names[int((counts == 1).argmax())]
+    lone = (column for column in data.numeric if (sums[f"unusual {column}"][0] == 1).any())
+    return next((f"an unusual {column}" for column in lone), None)
+
+
+def check_others(
+    total: Blocks, own: Blocks, terms: tuple[Term, ...], data: Data, model: Model
+) -> None:
+    """A hospital can take its own part from every total, so the rest must hide a patient too."""
+    others = {name: total[name] - own[name] for name in total}
+    rows, held = others["rows"][:2]
+    if rows < hiding_rows(terms) or (data.holdout and min(held, rows - held) < FEWEST_ROWS):
+        raise StudyError(
+            "one hospital has so much of the data that the others' rows, or their holdout, are too "
+            "few to hide a patient from it: bring in more hospitals, or use [privacy]"
+        )
+    if group := lone_patient(others, data, model, with_label=True):
+        raise StudyError(
+            f"outside one hospital too few patients have {group}, and the fit would show it their "
+            "records: group that level with another, or leave its rows out with data.keep"
+        )
+
+
 def check_holdout(
     first: Blocks, latest: Blocks, terms: tuple[Term, ...], data: Data, model: Model
 ) -> None:

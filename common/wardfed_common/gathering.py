@@ -8,6 +8,7 @@ added from the last candidate that the server holds; where it holds none, it goe
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -212,6 +213,11 @@ class Gathering(Strategy):
     def _held_path(self, child: str) -> Path:
         return self.folder / "held" / f"{child}-{self._ask.run.hex()[:8]}"
 
+    def _hold(self, layout: Layout) -> None:
+        if layout.step == TRAIN and not self._ask.omit_absent:
+            for child, part in self._parts.items():
+                store.save(self._held_path(child), part.parcel)
+
     def _add(self, parts: dict[str, Part]) -> Part | None:
         children = sorted(parts)
         sums = [parts[child].answer.sum for child in children]
@@ -224,14 +230,17 @@ class Gathering(Strategy):
             parts[child].blob.pieces(sealed_sum.chunk_size(one))
             for child, one in zip(children, sums, strict=True)
         ]
-        try:
-            blob = spool(self.combine(chunks, answer.sum), self.folder)
-        except sealed_sum.BadPart as error:
-            self._refuse(children[error.index], str(error))
-            return None
-        if answer.sum.layout.step == TRAIN and not self._ask.omit_absent:
-            for child, part in self._parts.items():
-                store.save(self._held_path(child), part.parcel)
+        # SEAL holds the interpreter and the disk does not, so the two go side by side.
+        with ThreadPoolExecutor(1) as disk:
+            holding = disk.submit(self._hold, answer.sum.layout)
+            try:
+                blob = spool(self.combine(chunks, answer.sum), self.folder)
+            except sealed_sum.BadPart as error:
+                holding.result()
+                self._held_path(children[error.index]).unlink(missing_ok=True)
+                self._refuse(children[error.index], str(error))
+                return None
+        holding.result()
         return Part(answer, blob)
 
 

@@ -1,5 +1,6 @@
 """The `wardfed` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import gc
 import os
 import resource
 import signal
@@ -60,6 +61,7 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(50_000)  # or a tenth of start-up goes to searching new modules for cycles
     start_logging(None)
     # On a machine that is busy with other things, OpenBLAS's threads slow a round tenfold.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -72,4 +74,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     code = run(arguments)
     if code > 128:
         log.info(f"stopped by {signal.Signals(code - 128).name}; the same command carries on")
+    gc.freeze()  # and as much again on the way out
     sys.exit(code)

@@ -127,6 +127,21 @@ def test_an_mlp_regresses_on_columns_of_very_different_scales(tmp_path):
     assert gaps.to_list() == [False, True, False]
 
 
+def test_an_mlp_does_not_learn_a_small_noisy_table_by_heart(tmp_path):
+    def table(seed, count):
+        draws = np.random.default_rng(seed)
+        x = draws.normal(size=(count, 10))
+        frame = pl.DataFrame(x).with_columns(y=1 * (2 * x[:, 0] + draws.logistic(size=count) > 0))
+        frame.write_csv(file := tmp_path / f"{seed}.csv")
+        return file
+
+    data = TWO | {"label": "y", "numeric": [f"column_{k}" for k in range(10)]}
+    files = {name: table(seed, 150) for seed, name in enumerate(NAMES)}
+    result = run(write_study(tmp_path, data, MLP), files)
+    # The true probabilities give 0.46, and a coin 0.69.
+    assert evaluate(result.model, table(9, 2000))["log_loss"] < 0.52
+
+
 def test_a_hospital_may_miss_rounds_or_have_nothing_to_train_on(tmp_path):
     files = hospitals(tmp_path, names="abcd")
     nothing = {f"train_{key}": value[:0] for key, value in pictures(5).items()}

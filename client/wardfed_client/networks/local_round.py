@@ -100,7 +100,8 @@ def train(
 
 def _direction(local: Local, rule: fedpd.Rule, draws: np.random.Generator) -> Callable[[Any], Any]:
     network, weights, training = local.network, local.weights, local.study.training
-    exact, rows, l2 = is_exact(training), network.training, local.study.model.l2
+    exact, rows = is_exact(training), network.training
+    l2 = local.study.model.l2 or (0.0 if exact else network.decay)
     size = min(len(rows) if exact and not training.batch_size else network.batch_size, len(rows))
 
     def direction(x: Tensor) -> Tensor:

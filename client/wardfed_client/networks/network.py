@@ -35,6 +35,8 @@ class Network:
     classes: tuple[str, ...] = ()
     batch_size: int = BATCH_SIZE
     augment: Callable[[Tensor], Tensor] | None = None
+    decay: float = 0.0
+    """Of the weights, where the study sets no `l2`."""
     optimiser: torch.optim.Optimizer | None = None
     first_state: Arrays = field(default_factory=dict)
     """The optimiser's, before any step."""

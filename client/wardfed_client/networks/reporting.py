@@ -115,7 +115,7 @@ def _learning_curves(findings: Findings) -> list[str | Plot]:
     caption = f"Loss of the shared model, on up to {WATCHED_TRAINING} training examples"
     if held >= findings.least and np.isfinite(held_loss).all():
         losses.append(Curve("Held out", rounds, held_loss))
-        caption += f" and {WATCHED_HELD} held-out examples"
+        caption += f" and {WATCHED_HELD} held-out examples (at the end, all)"
     low, high = min(0, *(c.y.min() for c in losses)), max(c.y.max() for c in losses)
     parts.append(
         line_chart(f"{caption} at each hospital.", x, linear_axis("Mean loss", low, high), losses)

@@ -248,7 +248,7 @@ kind = "logistic"
 def editions(tmp_path, monkeypatch):
     frames, study = patients(sizes=(400, 300, 200)), tmp_path / "study.toml"
 
-    def run(edition, rows, folder=tmp_path):
+    def run(edition, rows, folder=tmp_path, is_away=lambda *_: False):
         study.write_text(TABLE_STUDY.format(edition))
         for (name, frame), kept in zip(frames.items(), rows, strict=True):
             frame[kept].write_csv(tmp_path / f"{name}.csv")
@@ -256,6 +256,7 @@ def editions(tmp_path, monkeypatch):
                 file.write(",1,F" + ",no" * 9 + "\n" if name == "h00" and edition > 1 else "")
         data = {name: tmp_path / f"{name}.csv" for name in frames}
         world = InMemory(folder, study, data, monkeypatch)
+        world.is_away = lambda *details: is_away(world, *details)
         return world, world.run_to_the_end()
 
     run.frames, run.study = frames, study
@@ -294,6 +295,27 @@ def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
     ).census
     assert np.array_equal(census.first, census.latest)
     assert SET_UP in [Ask.FromString(each.body).step for each in world.asks]
+
+
+@pytest.mark.parametrize("round_", [2, 4])
+def test_new_rows_from_a_hospital_that_has_already_answered_the_round(editions, tmp_path, round_):
+    from pooled_fits import pool
+
+    def bring_more(world, name, ask, _):
+        if (
+            ask.round == round_
+            and name == "h02"
+            and len(world.hospitals["h00"].cohort.row_keys) < 400
+        ):
+            editions.frames["h00"].write_csv(world.data["h00"])
+            world.start("h00")
+            return True
+        return False
+
+    _, summary = editions(1, [slice(150), *ALL[1:]], is_away=bring_more)
+    table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
+    assert summary["converged"]
+    assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
 
 
 def test_one_removed_row_stops_the_hospital_with_the_cause(editions):

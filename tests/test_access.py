@@ -15,6 +15,7 @@ import pytest
 from harness import FLAT, TWO_CLUSTERS, wardfed, write_study
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital
+from wardfed_common import store
 from wardfed_common.addresses import split_address
 from wardfed_common.attest import sign_contribution
 from wardfed_common.identity import tls_name
@@ -22,8 +23,18 @@ from wardfed_common.kit import read_kit
 from wardfed_common.link.dial import route_up
 from wardfed_common.parcel import Parcel
 from wardfed_common.study import read_study
-from wardfed_common.wire_pb2 import Answer, Ask, Envelope, Frame, Hello, Notice, Roll, Standing
-from wardfed_deploy.provision import renew
+from wardfed_common.wire_pb2 import (
+    Answer,
+    Ask,
+    Envelope,
+    Frame,
+    Hello,
+    Notice,
+    Roll,
+    ServerState,
+    Standing,
+)
+from wardfed_deploy.provision import renew, revoke
 from wires import Wire
 
 ONE_CLUSTER = {"north": ["a", "b", "c"]}
@@ -200,6 +211,16 @@ def test_a_revoked_hospital_is_dropped_and_refused_and_later_studies_have_a_new_
     assert net.finish(study="next")["converged"]
 
 
+def test_a_study_that_has_not_started_takes_the_new_key(federation):
+    net = federation({"server": list("abcd")})
+    net.start("server").says("starting the study")
+    revoke(net.kits, "d")
+    net.start_all(but=["d"])
+    assert net.finish()["hospitals"] == list("abc")
+    saved = store.load(net.folder / "server/study/state/server")
+    assert ServerState.FromString(saved.body).terms.key_id not in read_kit(net.kits / "d").key_ids()
+
+
 class Rogue:
     """Connects with a hospital's kit, and sends what the test says."""
 
@@ -267,6 +288,16 @@ def without_a_lock(ask, answer, blob):
     return letter(ask, answer, blob)
 
 
+def without_a_report(ask, answer, blob):
+    answer.ClearField("report")
+    return letter(ask, answer, blob)
+
+
+def with_a_binary_certificate(ask, answer, blob):
+    answer.sum.contributions[0].certificate += b"\xff"
+    return letter(ask, answer, blob)
+
+
 def misshapen(answer):
     answer.sum.layout.wide += 1
     return answer
@@ -283,6 +314,8 @@ MISDEEDS = [
     (lambda ask, answer, blob: letter(ask, answer, bytes(len(blob))), "signed other ciphertexts"),
     (lambda ask, answer, blob: letter(ask, b"", blob) * 2, "nobody asked for"),
     (posing, "in the name of another hospital"),
+    (without_a_report, "incomplete"),
+    (with_a_binary_certificate, "not text"),
     (without_a_lock, "second lock"),
     (lambda ask, answer, blob: letter(ask, misshapen(answer), blob), "the signature is wrong"),
 ]
@@ -314,6 +347,7 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_carries_on(
     ):
         with socket.create_connection(split_address(net.addresses["server"])) as plain:
             plain.sendall(junk)
+    assert "waiting for d\n" in wardfed("status", "--kit", net.kits / "server").stdout
     net.start("d")
     assert net.finish()["converged"]
     assert net.error() < 1e-5

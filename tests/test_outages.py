@@ -225,6 +225,46 @@ def test_a_hospital_joins_and_another_leaves_a_running_study(federation):
     assert not (net.folder / "c/study/model").exists()
 
 
+def test_leaving_in_the_middle_of_a_round_is_not_undone(federation):
+    net = federation(TWO_CLUSTERS)
+    gates = net.gate("d", 3), net.gate("a", 6)
+    net.start_all()
+    net["d"].says("at the gate")
+    wardfed(
+        "leave", "--kit", net.kits / "d", "--study", net.study, "--reason", "consent", check=True
+    )
+    net["a"].says("at the gate")
+    gates[0].open()
+    assert net["d"].ends() == 0
+    gates[1].open()
+    assert net.finish()["hospitals"] == list("abc")
+    assert net["d"].log.count("connected to") == 1
+
+
+def test_a_hospital_that_hangs_while_connected_is_dropped_for_good(federation):
+    net = federation(TWO_CLUSTERS, waiting={"deadline": 1.0, "drop_after": 5.0})
+    gate = net.gate("d", 3)
+    for name in net.hospitals:
+        net.start(name)
+    net["d"].says("cannot reach")
+    net.start_all()
+    assert net.finish(but=["d"])["hospitals"] == list("abc")
+    gate.open()
+    assert net["d"].ends() == 0
+    assert "the study has ended without d" in net["d"].log
+
+
+def test_hospitals_below_a_restarted_middle_server_are_not_lost(federation):
+    net = federation({"north": [], "north/east": ["a", "b"], "server": ["c"]})
+    net.start_all(but=["c"])
+    net["server"].says("[ab] joined", 2)
+    net["server"].kill()
+    net.restart("north").says("east joined")
+    net.start("server")
+    net.start("c")
+    assert net.finish()["hospitals"] == list("abc")
+
+
 def test_new_rows_during_a_study_and_in_its_next_edition(federation):
     net = federation(TWO_CLUSTERS)
     gate = net.gate("a", 5)

@@ -111,6 +111,8 @@ def test_an_update_that_does_not_fit_ends_the_study_with_the_cause(federation, v
     assert "NaN, infinite or too large" in net.summary()["cause"]
     assert not net.summary()["converged"]
     assert not list(net.folder.glob("*/study/model"))
+    assert net.start("a").ends() == 0  # so that a container stays stopped
+    assert "the study failed" in net["a"].log
 
 
 def test_1e12_in_a_small_model_is_summed_exactly(tmp_path):

@@ -45,18 +45,22 @@ def client_app(opener: Opener, inline: bool = False) -> ClientApp:
 def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None:
     with store.claimed(state):
         hospital = Hospital(kit, site, state)
-        if not (hospital.journal.finished and hospital.journal.state.released):
+        had_finished = hospital.journal.finished
+        if not (had_finished and hospital.journal.state.released):
             try:
                 _take_part(hospital, connect)
             except Declined as refusal:
                 log.warning(f"declining the study {site.study.name}: {refusal}")
                 leave(kit, site, str(refusal), connect)
-                raise WardfedError(f"declined the study {site.study.name}: {refusal}") from None
     if not hospital.journal.finished:
         return
     if failure := hospital.journal.state.confirmation.failure:
-        raise WardfedError(f"the study failed: {failure}")
-    log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
+        # Only once as an exit code, or Docker would start the container again for ever.
+        if not had_finished:
+            raise WardfedError(f"the study failed: {failure}")
+        log.error(f"the study failed: {failure}")
+    else:
+        log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
 
 
 def _take_part(hospital: Hospital, connect: str | None) -> None:

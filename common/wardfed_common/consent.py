@@ -81,6 +81,8 @@ def _admit_to_study(name: str, hello: Hello, terms: Terms) -> Notice:
             f"and the central server has {_title(terms.study, terms.edition)}"
         )
         return Notice(kind=Notice.WAIT, text=text) if terms.provisional else _refuse(text)
+    if terms.ended and name not in terms.ended_with:
+        return Notice(kind=Notice.RELEASE, text=f"the study has ended without {name}")
     if hello.session in terms.notices:
         return terms.notices[hello.session]
     if hello.HasField("leaving"):
@@ -92,8 +94,6 @@ def _admit_to_study(name: str, hello: Hello, terms: Terms) -> Notice:
             f"its kit lacks this study's decryption key {terms.key_id}: "
             "get the updated kit from the key authority"
         )
-    if terms.ended and name not in terms.ended_with:
-        return _refuse("the study has ended without it")
     return Notice()
 
 

@@ -7,7 +7,7 @@ added from the last candidate that the server holds; where it holds none, it goe
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,18 @@ from wardfed_common.names import listed
 from wardfed_common.parcel import Blob, Parcel, spool
 from wardfed_common.round_log import RoundLog, describe
 from wardfed_common.tree import Tree
-from wardfed_common.wire_pb2 import SET_UP, TRAIN, Answer, Ask, Layout, Member, Notice, Sum, View
+from wardfed_common.wire_pb2 import (
+    EVALUATE,
+    SET_UP,
+    TRAIN,
+    Answer,
+    Ask,
+    Layout,
+    Member,
+    Notice,
+    Sum,
+    View,
+)
 
 
 @dataclass(frozen=True)
@@ -97,10 +108,10 @@ class Gathering(Strategy):
         """Gives nothing until the replies so far are enough."""
         for reply in replies:
             self._accept(self._fanout.sender(reply), flower.parcel_of(reply))
+        parts = None if self._failure else self._enough()
         if self._failure:
             failed = Answer(exchange=self._ask.exchange, failure=self._failure)
             return flower.to_arrays(Parcel(failed.SerializeToString())), None
-        parts = self._enough()
         total = self._add(parts) if parts else None
         if total is None:
             self.tree.view = View(
@@ -176,7 +187,9 @@ class Gathering(Strategy):
         answered = self.answered(self._ask)
         if not answered or any(m.awaited and m.name not in answered for m in self._ask.members):
             return None
-        layout = self._layout()
+        if not self._agree_in_shape():
+            return None
+        layout = next(iter(self._parts.values())).answer.sum.layout
         parts: dict[str, Part] = {}
         for child, members in self._below.items():
             part = self._parts.get(child)
@@ -189,16 +202,23 @@ class Gathering(Strategy):
             if part.hospitals != {member.name for member in members}:
                 return None
             parts[child] = part
-        return parts if self.answered(self._ask) == answered else None
+        return parts
 
-    def _layout(self) -> Layout:
-        """The layout of most answers. A child with another one is refused."""
-        layouts = {c: part.answer.sum.layout.SerializeToString() for c, part in self._parts.items()}
-        usual = Counter(layouts.values()).most_common(1)[0][0]
-        for child, layout in layouts.items():
-            if layout != usual:
+    def _votes(self, of: Callable[[Answer], bytes]) -> Counter[bytes]:
+        """How many hospitals have said each thing. All should say the same of the totals."""
+        parts = (self._parts[child] for child in sorted(self._parts))
+        return Counter(of(part.answer) for part in parts for _ in fresh(part.answer.sum))
+
+    def _agree_in_shape(self) -> bool:
+        """A child that differs from most is refused. Without a majority, nobody can be blamed."""
+        votes = self._votes(_shape)
+        ((usual, count),) = votes.most_common(1)
+        if 2 * count <= votes.total():
+            self._failure = f"{listed(self._parts)} sealed vectors of different shapes"
+        elif len(votes) > 1:
+            for child in [c for c, part in self._parts.items() if _shape(part.answer) != usual]:
                 self._refuse(child, "its sealed vector has another shape than the others'")
-        return Layout.FromString(usual)
+        return len(votes) == 1
 
     def _held_part(self, child: str) -> Part | None:
         if child not in self._held:
@@ -222,7 +242,10 @@ class Gathering(Strategy):
         children = sorted(parts)
         sums = [parts[child].answer.sum for child in children]
         answer = Answer()
-        answer.CopyFrom(self._parts[min(self._parts)].answer)  # all say the same of the totals
+        answer.CopyFrom(self._parts[min(self._parts)].answer)
+        answer.sum.basis = self._votes(lambda each: each.sum.basis).most_common(1)[0][0]
+        reports = self._votes(lambda each: each.report.SerializeToString(deterministic=True))
+        answer.report.ParseFromString(reports.most_common(1)[0][0])
         answer.sum.seeded = False
         del answer.sum.contributions[:]
         answer.sum.contributions.extend(each for one in sums for each in one.contributions)
@@ -244,6 +267,10 @@ class Gathering(Strategy):
         return Part(answer, blob)
 
 
+def _shape(answer: Answer) -> bytes:
+    return Sum(layout=answer.sum.layout, repeat=answer.sum.repeat).SerializeToString()
+
+
 def _fault(answer: Answer, blobs: Sequence[Blob], members: Sequence[Member]) -> str | None:
     described = answer.sum
     names = [each.hospital for each in described.contributions]
@@ -254,6 +281,10 @@ def _fault(answer: Answer, blobs: Sequence[Blob], members: Sequence[Member]) -> 
         return "its ciphertexts do not have the size that it declared"
     if described.exchange != answer.exchange or not fresh(described):
         return "its answer has nothing for this exchange"
+    if described.layout.step not in (SET_UP, TRAIN, EVALUATE) or not answer.HasField("report"):
+        return "its answer is incomplete"
+    if not all(each.certificate.isascii() for each in described.contributions):
+        return "its certificate is not text"
     if not all(is_mask_key(each.mask_key) for each in described.contributions):
         return "its second lock has no valid key"
     return None

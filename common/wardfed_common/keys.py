@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
@@ -19,7 +19,6 @@ Stream = Callable[[int], bfv.Coefficients]
 """Gives the next so many uniform 64-bit words."""
 
 _SECRET = 32
-_NONCE = 12
 _ANY_LOCK = X25519PrivateKey.generate()
 
 
@@ -76,11 +75,10 @@ def is_mask_key(public: bytes) -> bool:
 
 
 def for_hospitals(keys: HospitalKeys, run: bytes, plain: bytes) -> bytes:
-    """Encrypts something that servers only carry, and never add."""
-    nonce = os.urandom(_NONCE)
-    return nonce + AESGCM(derive(keys.secret, b"basis" + run)).encrypt(nonce, plain, None)
+    """Encrypts what servers only carry. Equal texts give equal bytes, so a server can take the
+    one that most hospitals sent."""
+    return AESSIV(derive(keys.secret, b"basis" + run)).encrypt(plain, None)
 
 
 def from_hospitals(keys: HospitalKeys, run: bytes, sealed: bytes) -> bytes:
-    cipher = AESGCM(derive(keys.secret, b"basis" + run))
-    return cipher.decrypt(sealed[:_NONCE], sealed[_NONCE:], None)
+    return AESSIV(derive(keys.secret, b"basis" + run)).decrypt(sealed, None)

@@ -148,6 +148,8 @@ def _study_mounts(study: Path, whole_folder: bool) -> list[str]:
             raise WardfedError(f"--stay shows the server all of {folder}, which holds keys")
         return [f"{folder}:/study:ro"]
     files = [study, factory_of(model, study)[0]] if model.factory else [study]
+    if model.weights and (study.parent / model.weights).exists():  # a server needs none
+        files.append(study.parent / model.weights)
     inside = [
         os.path.normpath(Path("/study", os.path.relpath(each, study.parent))) for each in files
     ]

@@ -64,6 +64,8 @@ def simulate(
     summary: dict[str, Any] = json.loads(
         (out / SERVER / settings.name / "summary.json").read_text()
     )
+    if summary["failed"]:
+        raise WardfedError(f"the study failed: {summary['cause']}")
     return summary
 
 

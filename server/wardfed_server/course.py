@@ -127,9 +127,7 @@ def indispensable(course: Course, training: Training) -> set[str]:
     # Half of the rounds that were left are kept back, so that the rest can still reach their own
     # fit if the absent hospital is dropped.
     last = {member.name: state.last_fresh.get(member.name, 0) for member in ask.members}
-    # A total with a held candidate shows the other hospitals that candidate's own curvature.
-    tiny = {member.name for member in ask.members if member.rows_lacking}
-    return tiny | {
+    return {
         name
         for name, seen in last.items()
         if everyone or ask.round > seen + ceil((training.rounds - seen) / 2)

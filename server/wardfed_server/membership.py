@@ -5,11 +5,13 @@ changed in between. A change must therefore cover enough rows to hide a patient.
 a count: each hospital says only whether it has that many, and polices changes to its own rows.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from wardfed_common.names import listed
-from wardfed_common.study import HANDFUL
+from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL, Study
+from wardfed_common.study_model import TABLE_KINDS
 from wardfed_common.wire_pb2 import Member, Notice, ServerState, Standing
 
 
@@ -78,6 +80,25 @@ def is_quorum(members: Sequence[Member], absent: Collection[str], quorum: int) -
     present = [member for member in members if member.name not in absent]
     large = min(2, sum(member.many_rows for member in members))
     return len(present) >= quorum and sum(member.many_rows for member in present) >= large
+
+
+def exposed_if_held(state: ServerState, absent: Collection[str], study: Study) -> set[str]:
+    """Absent members whose last candidates may not stand in for them.
+
+    When a held candidate is replaced, the totals differ by that alone. So those who went together
+    must hide a patient between them. A Hessian shows more than a gradient step, and needs more.
+    """
+    together: defaultdict[int, list[Member]] = defaultdict(list)
+    for member in state.ask.members:
+        if member.name in absent:
+            together[state.last_fresh.get(member.name, 0)].append(member)
+    hessians = study.model.kind in TABLE_KINDS and not study.training.by_gradient
+
+    def hides(group: Sequence[Member]) -> bool:
+        wide = len(group) >= FEWEST_HOSPITALS or any(member.many_rows for member in group)
+        return sum(HANDFUL - m.rows_lacking for m in group) >= HANDFUL and (wide or not hessians)
+
+    return {member.name for group in together.values() if not hides(group) for member in group}
 
 
 def same(members: Sequence[Member], others: Sequence[Member]) -> bool:

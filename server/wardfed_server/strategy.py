@@ -9,7 +9,7 @@ from time import monotonic
 
 from wardfed_common import sealed_sum, store
 from wardfed_common.farewell import REMINDER
-from wardfed_common.gathering import Gathering
+from wardfed_common.gathering import Gathering, fresh
 from wardfed_common.kit import Kit
 from wardfed_common.ledger import LEDGER
 from wardfed_common.logs import log
@@ -40,6 +40,8 @@ class FedPD(Gathering):
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
         self._has_started = course.state.sums > 0
+        self._stuck: dict[str, tuple[str, int]] = {}
+        """Dropped though connected. It is a caller again once it restarts or answers."""
         self._gone: dict[str, str] = {}
         self._ledger = record.parent.parent / LEDGER
 
@@ -52,6 +54,7 @@ class FedPD(Gathering):
         self._save(Course.of(self.course.parcel))
         self.tree.announce(self.terms())
         while self.course.ask.step != FINISH:
+            self._follow_the_key()
             standings = self.tree.standings()
             self._note_who_left(standings)
             if self._awaits_the_start(standings):
@@ -80,6 +83,14 @@ class FedPD(Gathering):
         ledger.complete(self._ledger, course.state)
         self.course = course
 
+    def _follow_the_key(self) -> None:
+        """A study that has not started yet does not start under a key that has been retired."""
+        state, key_id = self.course.state, self.roster.now().key_id
+        if state.ask.step == GATHER and state.terms.key_id != key_id:
+            anew = courses.begin(self._study, state.terms.settings, key_id)
+            self._save(courses.with_left(anew, state.left))
+            self.tree.announce(self.terms())
+
     def _callers(self, standings: Mapping[str, Standing]) -> dict[str, Standing]:
         """The hospitals that are connected, hold this study, and could be members."""
         roster = self.roster.now()
@@ -89,6 +100,7 @@ class FedPD(Gathering):
             for name, each in standings.items()
             if not each.is_server
             and name not in outsiders
+            and self._stuck.get(name) != (each.session, each.answered)
             and (
                 each.state == Standing.PRESENT
                 or (each.state == Standing.WAITING and each.session in self._notices)
@@ -147,6 +159,7 @@ class FedPD(Gathering):
         self._attendance.observe(ask, standings, self.answered(ask), now)
         silence = f"it has not answered for {self._study.waiting.drop_after:g} s"
         self._gone = gone = dict.fromkeys(self._attendance.overdue(now), silence)
+        self._stuck |= {n: (s.session, s.answered) for n, s in standings.items() if n in gone}
         gone |= dict.fromkeys(state.left, "it has left the study")
         gone |= dict.fromkeys(self.roster.now().revoked, "its kit has been revoked")
         callers = self._callers(standings)
@@ -171,6 +184,7 @@ class FedPD(Gathering):
     def _exchange(self) -> Course | None:
         ask, missed = self.course.ask, self._attendance.missed()
         needed = courses.indispensable(self.course, self._study.training)
+        needed |= membership.exposed_if_held(self.course.state, missed - needed, self._study)
         excused = missed - needed
         if not membership.is_quorum(ask.members, excused, self._study.waiting.quorum):
             excused = set()
@@ -184,6 +198,9 @@ class FedPD(Gathering):
         self._attendance.observe(ask, self.tree.standings(), self.answered(ask), monotonic())
         if answer.failure:
             return courses.ended(self.course, ask.members, answer.failure, failed=True)
+        stale = {member.name for member in ask.members} - fresh(answer.sum)
+        if membership.exposed_if_held(self.course.state, stale, self._study):
+            return None  # some came back after all, and the rest no longer hide each other
         training = self._study.training
         return courses.after_sum(self.course, training, self._coins, answer, result.blobs[0])
 

@@ -65,7 +65,8 @@ def check_roster(study: Study, roster: Roster) -> None:
 
 
 def run_study(tree: Tree, plan: Plan) -> str | None:
-    """Returns the cause, if the study failed."""
+    """Returns the cause if the study fails now. One that had failed before is only served again,
+    or Docker would start the container again for ever."""
     study = plan.study
     log.info(f"{'resuming' if plan.course.ask.exchange else 'starting'} the study {study.name}")
     strategy = FedPD(tree, plan.kit, study, plan.course, plan.record)
@@ -80,7 +81,8 @@ def run_study(tree: Tree, plan: Plan) -> str | None:
     if missing := farewell.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")
     log.info(f"wrote {plan.folder / summary.FILE}")
-    return ending.cause if ending.failed else farewell.answer.failure or None
+    failure = ending.cause if ending.failed else farewell.answer.failure
+    return failure if failure and plan.course.ask.step != FINISH else None
 
 
 def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:

@@ -20,6 +20,7 @@ def write_summary(folder: Path, study: Study, state: ServerState, confirmed: Ans
         "study": study.name,
         "edition": state.terms.edition,
         "converged": ending.converged and not confirmed.failure,
+        "failed": ending.failed or bool(confirmed.failure),
         "cause": confirmed.failure or ending.cause,
         "rounds": ending.rounds,
         "exchanges": state.sums,

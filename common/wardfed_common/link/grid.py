@@ -129,7 +129,7 @@ class LinkGrid(Tree):
                 session=hello.session,
                 state=STATE_AFTER[notice.kind],
                 reason=notice.text,
-                answered=before.answered,
+                answered=0 if notice.kind == Notice.REFUSE else before.answered,
                 activity=before.activity + 1,
                 rows=hello.rows,
             )
@@ -184,6 +184,8 @@ class LinkGrid(Tree):
                 path = [*standing.route, standing.name]
                 if path[0] != name or len(path) > DEEPEST_TREE + 1 or not all(map(is_name, path)):
                     raise Malformed("it spoke for a node that is not below it")
+                if standing.state not in Standing.State.values():
+                    raise Malformed("it reported a state that does not exist")
                 standing.route[:] = [*above, *standing.route]
                 known = self._standings.get(standing.name)
                 elsewhere = (

@@ -83,11 +83,12 @@ class Uplink:
                     Letter(letter.id, letter.type, letter.exchange, flower.parcel_of(message))
                 )
 
-    def report(self, roll: Roll) -> None:
+    def report(self, roll: Roll | None = None) -> None:
+        """Without a roll, sends the last one again."""
         with self._lock:
-            self._roll = roll
-            if self._outbox:
-                self._outbox.put(Frame(roll=roll))
+            self._roll = roll or self._roll
+            if self._outbox and self._roll:
+                self._outbox.put(Frame(roll=self._roll))
 
     def give_up(self, reason: str) -> None:
         if self._outbox:
@@ -106,7 +107,8 @@ class Uplink:
                 self._route.knock("expired")
                 raise WardfedError(expired)
             detail = self._connect()
-            if self._closed.is_set():
+            # A hospital that has been let go must not dial again, or it would rejoin.
+            if self._closed.is_set() or (self.released and self._hello.study):
                 return
             if self._heard:
                 pause, trouble = FIRST_PAUSE, Trouble(f"lost the link to {self._route.server}.")
@@ -126,10 +128,7 @@ class Uplink:
         """Runs one connection to its end."""
         outbox, self._heard = Outbox(), False
         outbox.put(Frame(hello=self._hello))
-        with self._lock:
-            self._outbox = outbox
-            if self._roll:
-                outbox.put(Frame(roll=self._roll))
+        self._outbox = outbox
         try:
             with self._route.channel() as channel:
                 join: grpc.StreamStreamMultiCallable[bytes, bytes]
@@ -142,6 +141,7 @@ class Uplink:
                         self._deliver(frames.receive(frame.envelope, call, self._folder), outbox)
                     elif frame.HasField("terms"):
                         self._on_terms(frame.terms)
+                        self.report()  # a parent without terms has ignored the last
                     else:
                         self._heed(frame.notice)
         except (grpc.RpcError, EOFError, frames.Malformed):

@@ -56,7 +56,7 @@ def test_a_hospital_declines_with_its_reason_and_the_rest_go_on(federation):
     net.start_all(but=["d"])
     declining = net.start("d", policy=written(net.folder / "lax.toml", {"fewest_rows": 1}))
     assert net.finish(but=["d"])["hospitals"] == ["a", "b", "c"]
-    assert declining.ends() == 1
+    assert declining.ends() == 0
     assert "Traceback" not in declining.log
     reason = net["server"].says("d declined or left the study: (.*)").group(1)
     assert reason == "its policy asks for more rows than it has for this study"
@@ -67,8 +67,9 @@ def test_a_simulation_finds_a_policy_beside_the_data(federation, tmp_path):
     net = federation(FLAT)
     written(net.data / "b.policy.toml", {"privacy_required": True})
     members = write_federation(tmp_path / "federation.toml", FLAT)
-    with pytest.raises(WardfedError, match=r"b: declined the study.*requires \[privacy\]"):
+    with pytest.raises(WardfedError, match="fewer than 3 hospitals"):
         simulate(members, net.study, net.data, tmp_path / "out")
+    assert "requires [privacy]" in (tmp_path / "out/server/node.log").read_text()
 
 
 def test_check_reports_the_policy_and_what_is_spent(federation):

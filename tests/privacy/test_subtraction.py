@@ -26,7 +26,7 @@ def recovered(runs, frames, spy="h00"):
     """The ages and doses of other hospitals' patients that the spy can work out."""
     world = runs[-1]
     totals = [total for run in runs for total in totals_seen(run, spy)]
-    rounds = [np.split(t.values, [1, 1 + WIDTH, 1 + 2 * WIDTH]) for t in totals if t.step == TRAIN]
+    rounds = [np.split(t.values, [1, 1 + WIDTH]) for t in totals if t.step == TRAIN]
     if not rounds:
         return set()
     (problem,) = world.hospitals[spy]._problems.values()
@@ -34,15 +34,11 @@ def recovered(runs, frames, spy="h00"):
     # From standardised terms to the columns' own units.
     units = np.diag([1, *scaling.deviation])
     units[1:, 0] = scaling.mean
-    grams = [symmetric(parts[3]) for parts in rounds]
+    grams = [symmetric(parts[2]) for parts in rounds]
     differences = [a - b for a, b in combinations([*grams, own.T @ own], 2)]
     guesses = []
     for gram in (units @ each @ units.T for each in differences):
         guesses += [*gram, gram[0] - gram[3], gram[0] - gram[4] - gram[5]]
-    # Σ Hᵢ(cᵢ − c) is zero unless a candidate was made at an older centre.
-    for (_, gradient, pull, _), gram, before in zip(rounds[1:], grams[1:], rounds, strict=False):
-        centre = np.linalg.solve(symmetric(before[3]), before[2])
-        guesses.append(units @ (pull + gradient - gram @ centre))
     records = pl.concat(f for name, f in frames.items() if name != spy)["age", "dose"].to_numpy()
     return {
         tuple(record)
@@ -72,8 +68,8 @@ def federation_with(last):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def run(frames, is_away=None, **sections):
-        world = world_of(tmp_path, frames, study_table("linear", **sections), monkeypatch)
+    def run(frames, is_away=None, kind="linear", **sections):
+        world = world_of(tmp_path, frames, study_table(kind, **sections), monkeypatch)
         world.is_away = is_away or world.is_away
         world.summary = world.run_to_the_end()
         return world
@@ -122,8 +118,9 @@ def test_new_rows_recover_no_record(run, guarded, last):
 
 
 def test_a_held_candidate_recovers_no_record(run, guarded):
-    frames = federation_with("one row")
-    world = run(frames, lambda n, ask, waited: n == "h03" and ask.round == 2 and waited < 1000)
+    """The others settle without it. The next whole round differs by its logistic Hessian alone."""
+    frames, away = federation_with("one row"), range(2, 9)
+    world = run(frames, lambda n, ask, waited: n == "h03" and ask.round in away and waited < 1000, "logistic")
     assert world.summary["converged"]
     assert len(recovered([world], frames)) == (not guarded)
 

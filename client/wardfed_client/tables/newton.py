@@ -67,17 +67,17 @@ class NewtonMethod:
         return self._progress([_Search(c, c) for c in centre.reshape(-1, len(self.terms))], {})
 
     def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
-        if centre is None:
-            centre = own.get("centre", self.initial)
+        """Nothing is kept, so that a round asked for again after new rows is made from those."""
+        return {}
+
+    def candidate(self, own: Arrays, progress: Progress) -> Values:
+        # The gradient is not sealed beside Hz: the two together would single out a held candidate.
+        centre = self.initial if progress.centre is None else progress.centre
         parts: list[Vector] = []
         for fit, c in zip(self.fits(), centre.reshape(-1, len(self.terms)), strict=True):
             at = fit.derivatives(c)
-            pull = at.hessian @ c - at.gradient
-            parts += [np.array([at.loss]), at.gradient, pull, upper(at.hessian)]
-        return {"centre": centre, "candidate": self.weight * np.concatenate(parts)}
-
-    def candidate(self, own: Arrays, progress: Progress) -> Values:
-        return Values(own["candidate"])
+            parts += [np.array([at.loss]), at.hessian @ c - at.gradient, upper(at.hessian)]
+        return Values(self.weight * np.concatenate(parts))
 
     def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
         before = [_search(row) for row in notes["searches"].reshape(-1, 5 + 2 * len(self.terms))]
@@ -100,7 +100,7 @@ class NewtonMethod:
     ) -> tuple[_Search, Vector]:
         """The holdout's fit only predicts, so it may rest where the reported one must refuse."""
         size, centre = len(self.terms), search.centre
-        (loss,), gradient, pull, packed = np.split(total, [1, 1 + size, 1 + 2 * size])
+        (loss,), pull, packed = np.split(total, [1, 1 + size])
         hessian = symmetric(packed)
         swept = sweep(hessian)
         if all_fresh and loss > search.base_loss + 1e-9 * (1 + abs(search.base_loss)):
@@ -113,8 +113,7 @@ class NewtonMethod:
         if swept.flat is not None and is_reported:
             is_first = search.length == inf
             raise self.collinear(swept.flat) if is_first else self._separated(swept.flat)
-        # With every candidate made at this centre the two are equal, and the first is more exact.
-        downhill = -gradient if all_fresh else pull - times(hessian, centre)
+        downhill = pull - times(hessian, centre)
         step = times(swept.inverse, downhill)
         length, gain = sqrt(fsum(step * step)), fsum(step * downhill)
         if not all_fresh:

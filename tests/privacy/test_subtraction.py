@@ -120,7 +120,11 @@ def test_new_rows_recover_no_record(run, guarded, last):
 def test_a_held_candidate_recovers_no_record(run, guarded):
     """The others settle without it. The next whole round differs by its logistic Hessian alone."""
     frames, away = federation_with("one row"), range(2, 9)
-    world = run(frames, lambda n, ask, waited: n == "h03" and ask.round in away and waited < 1000, "logistic")
+    world = run(
+        frames,
+        lambda n, ask, waited: n == "h03" and ask.round in away and waited < 1000,
+        "logistic",
+    )
     assert world.summary["converged"]
     assert len(recovered([world], frames)) == (not guarded)
 

@@ -225,6 +225,16 @@ def test_a_count_of_a_few_patients_cannot_be_worked_out_from_the_confusion_matri
     assert confusion_table("ab", np.array([[118.0, 0], [7, 9]]), 5).rows[1] == ["b", "7", "9"]
 
 
+def test_a_class_of_a_few_patients_has_no_curve_in_the_report(tmp_path):
+    files = hospitals(tmp_path)
+    rare = pictures(7)
+    rare["labels"][:2] = 2
+    saved(files["c"], rare)
+    study = write_study(tmp_path, {"classes": {"well": 0, "ill": 1, "rare": 2}}, rounds=2)
+    plots = run(study, files).text.partition("Confusion matrix")[0]
+    assert "has no curves" in plots and "rare" not in plots
+
+
 def test_rounds_given_at_their_default_are_the_same_study(tmp_path):
     def prints(**training):
         study = write_study(tmp_path, TWO, **training)

@@ -29,7 +29,7 @@ from wardfed_common.study_model import Data
 
 Mask = NDArray[np.bool_]
 
-# Outcomes in tables are noisy, and without decay a network learns a few hundred rows by heart.
+# Tables and signals are not augmented, and without decay a few hundred are learnt by heart.
 _DECAY_ROWS, _MOST_DECAY = 10, 0.02
 
 
@@ -84,7 +84,7 @@ class BuiltIn:
             held=self.used[self.is_held],
             batch_size=study.training.batch_size or BATCH_SIZE,
             augment=augmented if study.model.augment else None,
-            decay=min(_MOST_DECAY, _DECAY_ROWS / totals.training_rows) * (form.kind == "table"),
+            decay=min(_MOST_DECAY, _DECAY_ROWS / totals.training_rows) * (form.kind != "images"),
         )
         return problem_of(
             self.site, network, Weights(network.module), census, totals, form, scaling

@@ -1,3 +1,8 @@
+import os
+
+# Tests run side by side, and these libraries' threads would spin against each other.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", POLARS_MAX_THREADS="1")
+
 import itertools
 
 import pytest

@@ -150,6 +150,22 @@ def test_batches_follow_the_seed_the_hospital_and_the_round():
     assert len({drawn, batches(1, "a", 1), batches(0, "b", 1), batches(0, "a", 2)}) == 4
 
 
+def test_one_tiny_hospital_far_above_the_mean_does_not_repeat_a_round_for_ever():
+    ones, zeros = np.ones(900), np.zeros(900)
+    objectives = [objective(ones, -100 * ones, zeros), *[objective(ones, zeros, zeros, 10**5)] * 2]
+    sums = []
+
+    def counted_sum(parts):
+        sums.append(plain_sum(parts))
+        assert len(sums) < 9
+        return sums[-1]
+
+    training = Training(step_size=0.5, penalty=1.0, local_steps=1, rounds=1)
+    ((progress, _),) = rounds(objectives, training, counted_sum)
+    np.testing.assert_allclose(progress.centre, 100 / 200_001)
+    assert len(sums) == 2
+
+
 @pytest.mark.parametrize("size", [1e-9, 1.0, 1e7])
 def test_a_large_model_finds_its_scale_and_keeps_the_exact_iteration(size):
     draws = np.random.default_rng(0)

@@ -122,7 +122,12 @@ def assert_confined(service):
     else:
         assert "10001" in service["user"] or not service["user"].startswith("0")
         assert "cap_add" not in service
-        assert all(each.endswith((":ro", ":/state")) for each in service.get("volumes", []))
+        for mount in service.get("volumes", []):
+            assert (
+                mount["read_only"]
+                if isinstance(mount, dict)
+                else mount.endswith((":ro", ":/state"))
+            )
 
 
 def test_the_compose_file_gives_each_node_only_its_own():

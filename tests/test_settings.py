@@ -94,6 +94,20 @@ def test_comments_line_ends_order_and_defaults_do_not_change_a_study(tmp_path):
     assert prints(tmp_path, study.replace("\n", "\r\n"), code.replace("\n", "\r\n")) == first
 
 
+def test_files_that_the_factory_imports_from_beside_it_count_too(tmp_path):
+    (tmp_path / "layers").mkdir()
+    code, seen = "import os\nfrom models import Net\n" + CODE, set()
+    (tmp_path / "models.py").write_text("import layers.conv")
+    for file, text in [
+        ("layers/conv.py", "a = 1"),
+        ("layers/conv.py", "a = 2"),
+        ("unused.py", "b"),
+    ]:
+        (tmp_path / file).write_text(text)
+        seen.add(prints(tmp_path, HEAD, code)["the code of model.factory"])
+    assert len(seen) == 2
+
+
 @pytest.mark.parametrize("change", [("return 1", "return 2"), ("# b", "# c"), ("b\n\n", "b\n")])
 def test_any_other_change_to_the_factory_is_another_study(tmp_path, change):
     changed = prints(tmp_path, HEAD, CODE.replace(*change))

@@ -139,6 +139,18 @@ def test_a_large_model_that_outgrows_its_scale_is_sealed_again(tmp_path):
     np.testing.assert_allclose(parameters(tmp_path / "out/a"), expected, atol=1e-5)
 
 
+def test_a_failed_simulation_can_be_mended_and_a_finished_one_refuses_other_data(tmp_path):
+    problems = {name: quadratic(name) for name in "abc"}
+    with pytest.raises(WardfedError, match="too large"):
+        run(tmp_path, FLAT, problems, step_size=50.0)
+    assert run(tmp_path, FLAT, problems)["converged"]
+    assert (
+        "b: round 1: sealed" in (tmp_path / "out/b/node.log").read_text()
+    )  # one process, three logs
+    with pytest.raises(WardfedError, match=r"on other data.*edition = 2"):
+        run(tmp_path, FLAT, problems | {"b": quadratic("other")})
+
+
 def test_models_of_different_sizes_are_named(tmp_path):
     problems = {name: quadratic(name) for name in "abc"} | {"b": quadratic("b", size=4)}
     with pytest.raises(WardfedError, match=r"differ in their number of values: .*4 at b"):

@@ -59,6 +59,11 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
         if not had_finished:
             raise WardfedError(f"the study failed: {failure}")
         log.error(f"the study failed: {failure}")
+    elif had_finished:
+        log.info(
+            f"the study {site.study.name} had already finished, so nothing was trained: its result "
+            f"is in {hospital.folder}. For the next study, replace {site.study_file}"
+        )
     else:
         log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
 

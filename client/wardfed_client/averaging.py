@@ -66,12 +66,14 @@ class Averaging:
         figures, peaks, overflows = np.split(rest, [-2 * len(self.sizes), -len(self.sizes)])
         scales, peaks = notes["scales"], np.maximum(peaks / shares, overflows)
         room = np.where(peaks > 0, scales - np.frexp(peaks)[1], _MARGIN)
-        repeat = bool(overflows.any() or (room > _COARSE).any())
+        # A scale that has just been widened is not too coarse, however far above the mean it is.
+        repeat = bool(overflows.any() or ((room > _COARSE).any() and not notes.get("widened")))
         # A new scale voids held candidates, so it waits for everyone unless it has to be now.
         rescale = repeat or (all_fresh and bool(((room < 1) | (room > _SLACK)).any()))
         # No scale tightens while another overflows, or two tensors could take turns for ever.
         fitting = np.maximum(scales - room + _MARGIN, scales if overflows.any() else scales - room)
         notes = {**notes, "scales": fitting if rescale else scales}
+        notes["widened"] = np.array(overflows.any())
         if repeat:
             return Mean(Progress(None, notes, rescaled=True, repeat=True), figures / shares)
         for tensor, scale in zip(self._split(total.narrow), scales, strict=True):

@@ -142,6 +142,9 @@ class Grouped(Protocol):
     def lone_patient(self, among: NDArray[np.bool_]) -> str | None:
         """Names a group that has just one of these rows."""
 
+    def lone_patient_in(self, statistics: Vector) -> str | None:
+        """The same, for rows that are known only by their part of the set-up sum."""
+
     def check_others(self, census: Census) -> None:
         """Raises StudyError if the census, less these rows, would not hide a patient."""
 

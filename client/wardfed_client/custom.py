@@ -3,6 +3,7 @@
 import inspect
 import json
 import runpy
+import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,8 @@ from wardfed_client.averaging import LARGEST_WIDE_MODEL
 from wardfed_client.contract import Census, Cohort, Outcome, Progress, Site
 from wardfed_client.gradient_method import GradientMethod
 from wardfed_common.errors import WardfedError
+from wardfed_common.factory import factory_of
 from wardfed_common.fixed_point import Floats, Vector
-from wardfed_common.study import factory_of
 from wardfed_common.study_model import Model
 
 SMALLEST_CHANGE = 10
@@ -124,6 +125,8 @@ class CustomProblem:
 def run_factory(model: Model, study_file: Path, data: Path) -> Any:
     file, function = factory_of(model, study_file)
     with ONE_AT_A_TIME:
+        if (folder := str(file.parent.resolve())) not in sys.path:
+            sys.path.append(folder)  # for the files beside it, which the fingerprint covers
         build = runpy.run_path(str(file), run_name="wardfed_factory").get(function)
         if not callable(build):
             raise WardfedError(f"model.factory: {file} has no function {function}")

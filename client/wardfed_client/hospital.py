@@ -21,7 +21,7 @@ from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys
 from wardfed_common.kit import Kit
-from wardfed_common.logs import log
+from wardfed_common.logs import log, log_ending
 from wardfed_common.parcel import Parcel, spool
 from wardfed_common.study import check_hospitals
 from wardfed_common.wire_pb2 import (
@@ -204,8 +204,7 @@ class Hospital:
                     ask, self.journal.state.settings, statement(self.site.study)
                 ),
             )
-        verdict = "converged" if ending.converged else "ended unconverged"
-        log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
+        log_ending(ending)
         return metrics
 
     def _basis(self, ask: Ask, parcel: Parcel) -> Basis:

@@ -1,11 +1,18 @@
 """The model kinds, and the one place that says which code reads which."""
 
+from pkgutil import resolve_name
+
 from wardfed_client.contract import Cohort, Site
 from wardfed_client.networks import needing_torch
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import NETWORK_KINDS, TABLE_KINDS
 
-KINDS = (*TABLE_KINDS, *NETWORK_KINDS, "custom")
+# By name, so that only the kind in use is imported: table libraries and PyTorch are slow to load.
+KINDS = {
+    **dict.fromkeys(TABLE_KINDS, "wardfed_client.tables.cohort:read_table_cohort"),
+    **dict.fromkeys(NETWORK_KINDS, "wardfed_client.networks.built_in:read_built_in"),
+    "custom": "wardfed_client.custom:read_custom",
+}
 
 
 def check_kind(kind: str) -> None:
@@ -14,17 +21,7 @@ def check_kind(kind: str) -> None:
 
 
 def read_cohort(site: Site) -> Cohort:
-    """Imports only the kind in use: table libraries are slow to load."""
     check_kind(site.study.model.kind)
-    if site.study.model.kind in TABLE_KINDS:
-        from wardfed_client.tables.cohort import read_table_cohort
-
-        return read_table_cohort(site)
     with needing_torch():
-        if site.study.model.kind in NETWORK_KINDS:
-            from wardfed_client.networks.built_in import read_built_in
-
-            return read_built_in(site)
-        from wardfed_client.custom import read_custom
-
-        return read_custom(site)
+        cohort: Cohort = resolve_name(KINDS[site.study.model.kind])(site)
+    return cohort

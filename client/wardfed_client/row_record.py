@@ -27,10 +27,15 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def usable(cohort: Cohort, folder: Path) -> Cohort:
     """The cohort, less a few new rows that have to wait for more."""
     keys, enough = _distinct(cohort.row_keys), cohort.smallest_change
-    for counted in sorted(_counted(folder).values(), key=len, reverse=True):
+    for counted, statistics in sorted(_counted(folder), key=lambda each: -len(each[0])):
         old = np.isin(keys, counted)
         added, removed = int(np.sum(~old)), len(counted) - int(np.sum(old))
         if not 0 < added + removed < enough:
+            if removed and (group := _lone_among_removed(cohort, old, statistics)):
+                raise WardfedError(
+                    f"just one of the removed rows has {group}, and the other hospitals could work "
+                    "out that patient's record. Put it back, or remove another such row with it"
+                )
             if (group := _lone_patient(cohort, ~old)) and not removed:
                 log.warning(
                     f"{added} new rows are not used yet: just one of them has {group}, and the "
@@ -98,9 +103,19 @@ def counted_statistics(cohort: Cohort, folder: Path, rows_id: bytes) -> Vector:
     return statistics
 
 
-def _counted(folder: Path) -> dict[str, Keys]:
-    saved = {path.name: store.load(path) for path in sorted(folder.glob("rows-*"))}
-    return {name: np.frombuffer(p.blobs[0].whole(), "<u8") for name, p in saved.items() if p}
+def _lone_among_removed(cohort: Cohort, old: NDArray[np.bool_], statistics: Vector) -> str | None:
+    if not isinstance(cohort, Grouped):
+        return None
+    kept = cohort.only(old) if old.any() else None
+    return cohort.lone_patient_in(statistics[1:] - (kept.statistics() if kept else 0))
+
+
+def _counted(folder: Path) -> list[tuple[Keys, Vector]]:
+    saved = filter(None, map(store.load, sorted(folder.glob("rows-*"))))
+    return [
+        (np.frombuffer(keys.whole(), "<u8"), np.frombuffer(statistics.whole(), "<f8"))
+        for keys, statistics in (each.blobs for each in saved)
+    ]
 
 
 def _distinct(keys: Keys) -> Keys:

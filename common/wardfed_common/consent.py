@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-import tokenize
 from collections.abc import Mapping
 from pathlib import Path
 
 from wardfed_common.errors import WardfedError
+from wardfed_common.factory import factory_code
 from wardfed_common.identity import Identity, Role
 from wardfed_common.names import listed
-from wardfed_common.study import Study, factory_of
+from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import Hello, Notice, Terms
 
 PROTOCOL = 1
@@ -28,7 +28,9 @@ def fingerprints(study: Study, study_file: Path) -> dict[str, bytes]:
         else:
             settings[key] = value
     if study.model.factory:
-        settings["the code of model.factory"] = _code(factory_of(study.model, study_file)[0])
+        settings["the code of model.factory"] = sorted(
+            factory_code(study.model, study_file).values()
+        )
     return {
         key: hashlib.sha256(json.dumps(value).encode()).digest()[:16]
         for key, value in settings.items()
@@ -103,21 +105,3 @@ def _refuse(text: str) -> Notice:
 
 def _title(study: str, edition: int) -> str:
     return study[:63] if edition == 1 else f"{study[:63]}, edition {edition}"
-
-
-def _code(path: Path) -> list[str]:
-    """The lines of a Python file without comments, blank lines and trailing space."""
-    try:
-        with tokenize.open(path) as file:
-            lines = file.readlines()
-        for token in tokenize.generate_tokens(iter(list(lines)).__next__):
-            row, column = token.start
-            if token.type in (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE) and row <= len(
-                lines
-            ):
-                lines[row - 1] = lines[row - 1][:column].rstrip()
-    except OSError as error:
-        raise WardfedError(f"model.factory: cannot read {path}: {error.strerror}") from None
-    except (SyntaxError, UnicodeDecodeError, tokenize.TokenError) as error:
-        raise WardfedError(f"model.factory: {path} is not valid Python: {error}") from None
-    return [line for line in lines if line]

@@ -11,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+from google.protobuf.message import DecodeError
 
 from wardfed_common import keys
 from wardfed_common.config import Name, Settings, parse_settings
@@ -28,6 +29,7 @@ LOCK_KEY = "lock.key"  # the central server's
 ROSTERS = "roster"  # the central server's: 1.json, 2.json and so on; the last one holds
 LOCK = "lock.pub"  # hospitals'
 OWN_KEY = "own.key"  # one hospital's alone
+COLUMNS = "columns.toml"  # optional, and written by the hospital
 POLICY = "policy.toml"  # a hospital's, which it writes itself
 SHARED_KEYS = "shared-keys"  # hospitals': the decryption keys, by id
 
@@ -93,6 +95,9 @@ class Kit:
             raise WardfedError(f"{self.folder / file} is damaged: copy the kit again")
         return data
 
+    def columns(self) -> Path | None:
+        return self.folder / COLUMNS if (self.folder / COLUMNS).exists() else None
+
     def key_ids(self) -> list[str]:
         return sorted(path.stem for path in (self.folder / SHARED_KEYS).glob("*.key"))
 
@@ -100,7 +105,10 @@ class Kit:
         file = f"{SHARED_KEYS}/{wanted}.key"
         if wanted not in self.key_ids() or keys.key_id(key := self.read(file)) != wanted:
             raise WardfedError(f"{self.folder / file} is damaged: copy the kit again")
-        return keys.hospital_keys(key, self._secret(LOCK))
+        try:
+            return keys.hospital_keys(key, self._secret(LOCK))
+        except (ValueError, RuntimeError, DecodeError):
+            raise WardfedError(f"{self.folder / file} is from another version of wardfed") from None
 
     def expired(self) -> str | None:
         """Why the certificate cannot be used today, if it cannot."""

@@ -3,9 +3,16 @@
 import json
 import logging
 import sys
+from contextvars import ContextVar
 from datetime import datetime
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from wardfed_common.wire_pb2 import Ending
 
 log = logging.getLogger("wardfed")
+
+_node: ContextVar[str | None] = ContextVar("node")  # a simulation has several in one process
 
 
 class _Lines(logging.Formatter):
@@ -15,7 +22,7 @@ class _Lines(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created).astimezone()
-        node, level, text = self._node, record.levelname.lower(), record.getMessage()
+        node, level, text = _node.get(self._node), record.levelname.lower(), record.getMessage()
         if self._as_json:
             head = {"time": when.isoformat(), "node": node, "level": level, "message": text}
             return json.dumps(head | getattr(record, "fields", {}))
@@ -30,8 +37,14 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def log_ending(ending: "Ending") -> None:
+    verdict = "failed" if ending.failed else "converged" if ending.converged else "ended"
+    log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
+
+
 def start_logging(node: str | None, as_json: bool = False) -> None:
     """Without a node, for a command that someone is watching, lines have no time or name."""
+    _node.set(node)
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Lines(node, as_json))
     log.handlers = [handler]

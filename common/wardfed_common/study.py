@@ -121,9 +121,3 @@ def check_hospitals(study: Study, hospitals: Collection[str]) -> None:
     steps = study.training.local_steps
     if isinstance(steps, dict) and (missed := set(hospitals) - set(steps) - {study.analyst}):
         raise WardfedError(f"training.local_steps has no entry for {listed(missed)}")
-
-
-def factory_of(model: Model, study_file: Path) -> tuple[Path, str]:
-    """The file and the function that `model.factory` names."""
-    file, _, function = str(model.factory).rpartition(":")
-    return study_file.parent / file, function

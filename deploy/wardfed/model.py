@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from wardfed.frames import Table, as_file
-from wardfed_client.predict import predict
+from wardfed_client.predict import is_network, predict
 from wardfed_client.tables.model_file import read_model
+from wardfed_common.errors import WardfedError
 
 
 @dataclass(frozen=True)
@@ -29,5 +30,10 @@ class Model:
 
 def load_model(folder: Path | str) -> Model:
     """From the `model/` folder that a study leaves at each hospital."""
+    if is_network(Path(folder)):
+        raise WardfedError(
+            f"{folder} holds a network: use `wardfed predict`, or in PyTorch "
+            "model.load_state_dict(safetensors.torch.load_file(...)) on its model.safetensors"
+        )
     saved = read_model(Path(folder))
     return Model(Path(folder).resolve(), saved.model.kind, saved.data.features, saved.converged)

@@ -38,7 +38,9 @@ def check_site(
         finding = _finding("study", lambda: _study(kit, study))
         yield finding
         site = (
-            Site(kit.name, read_study(study), study, data, columns, policy) if finding[0] else None
+            Site(kit.name, read_study(study), study, data, columns or kit.columns(), policy)
+            if finding[0]
+            else None
         )
     cohort = None
     if data and role == Role.HOSPITAL:

@@ -11,9 +11,10 @@ from pathlib import Path
 from wardfed_common import kit as files
 from wardfed_common import store
 
+_OPTIONAL = (files.POLICY, files.COLUMNS)
 _PARTS = (
     files.DESCRIPTION,
-    files.POLICY,
+    *_OPTIONAL,
     "*.crt",
     "*.key",
     "*.pub",
@@ -23,8 +24,8 @@ _PARTS = (
 
 
 def hand_over(kit: Path, copy: Path, state: Path, user: str) -> None:
-    if not (kit / files.POLICY).exists():
-        (copy / files.POLICY).unlink(missing_ok=True)
+    for name in (name for name in _OPTIONAL if not (kit / name).exists()):
+        (copy / name).unlink(missing_ok=True)
     for file in (path for pattern in _PARTS for path in kit.glob(pattern)):
         store.write_file(copy / file.relative_to(kit), [file.read_bytes()], 0o600)
     state.mkdir(exist_ok=True)

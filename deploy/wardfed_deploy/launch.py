@@ -18,9 +18,10 @@ from docker.types import DeviceRequest
 
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
+from wardfed_common.factory import factory_code
 from wardfed_common.identity import Role
 from wardfed_common.kit import Kit
-from wardfed_common.study import factory_of, read_study
+from wardfed_common.study import read_study
 from wardfed_deploy import containers
 from wardfed_deploy.containers import Service
 
@@ -147,7 +148,7 @@ def _study_mounts(study: Path, whole_folder: bool) -> list[str]:
         if any(folder.rglob("*.key")):
             raise WardfedError(f"--stay shows the server all of {folder}, which holds keys")
         return [f"{folder}:/study:ro"]
-    files = [study, factory_of(model, study)[0]] if model.factory else [study]
+    files = [study, *factory_code(model, study)] if model.factory else [study]
     if model.weights and (study.parent / model.weights).exists():  # a server needs none
         files.append(study.parent / model.weights)
     inside = [

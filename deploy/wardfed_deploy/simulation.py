@@ -1,14 +1,10 @@
 """A whole federation on one machine: the processes of a deployment, on loopback ports."""
 
+import hashlib
 import json
-import os
-import queue
+import shutil
 import socket
-import subprocess
-import sys
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,15 +18,12 @@ from wardfed_common.names import SERVER
 from wardfed_common.study import Study, read_study
 from wardfed_deploy.containers import COMMANDS
 from wardfed_deploy.federation import Node, read_federation
+from wardfed_deploy.processes import OnLine, run_nodes
 from wardfed_deploy.provision import provision
 from wardfed_server.study_run import plan_study
 
 KITS = ".kits"
-LOG = "node.log"
 _BESIDE = {"--columns": ".columns.toml", "--policy": ".policy.toml"}
-_THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
-
-OnLine = Callable[[str], None]
 
 
 def simulate(
@@ -52,7 +45,9 @@ def simulate(
     inputs = _inputs(nodes, settings, data)
     with store.claimed(out), ExitStack() as stack:
         provision(members, out / KITS)
+        _clear_a_failure(out, settings, nodes)
         plan_study(read_kit(out / KITS / SERVER), study, out / SERVER)
+        _check_same_data(out, settings, inputs)
         addresses = {node.name: stack.enter_context(_free_port()) for node in nodes if node.address}
         commands = {
             n.name: _command(n, study, out, addresses) + inputs.get(n.name, []) for n in nodes
@@ -60,13 +55,45 @@ def simulate(
         hospitals = list(inputs)
         groups = [[name] for name in addresses]
         groups += [hospitals[at : at + per_process] for at in range(0, len(hospitals), per_process)]
-        _run({group[0]: [commands[name] for name in group] for group in groups}, out, on_line)
-    summary: dict[str, Any] = json.loads(
-        (out / SERVER / settings.name / "summary.json").read_text()
-    )
+        run_nodes([{name: commands[name] for name in group} for group in groups], out, on_line)
+    summary = _summary(out, settings)
     if summary["failed"]:
         raise WardfedError(f"the study failed: {summary['cause']}")
     return summary
+
+
+def _summary(out: Path, study: Study) -> dict[str, Any]:
+    """Empty unless this edition has finished."""
+    file = out / SERVER / study.name / "summary.json"
+    summary: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
+    return summary if summary.get("edition") == study.edition else {}
+
+
+def _clear_a_failure(out: Path, study: Study, nodes: Sequence[Node]) -> None:
+    """A study that failed left no model, so the mended one can take its place."""
+    if study.edition == 1 and _summary(out, study).get("failed"):
+        for node in nodes:
+            shutil.rmtree(out / node.name / study.name, ignore_errors=True)
+
+
+def _check_same_data(out: Path, study: Study, inputs: dict[str, list[str]]) -> None:
+    """A finished study only serves its result again, which would be wrong for other data."""
+    digest = hashlib.sha256()
+    for name, options in inputs.items():
+        digest.update(name.encode())
+        for path in map(Path, options[1::2]):
+            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                if file.is_file():
+                    with file.open("rb") as opened:
+                        digest.update(hashlib.file_digest(opened, "sha256").digest())
+    record = out / KITS / f".data-{study.name}"
+    if not _summary(out, study):
+        record.write_text(digest.hexdigest())
+    elif record.exists() and record.read_text() != digest.hexdigest():
+        raise WardfedError(
+            f"{out} holds a finished study {study.name} on other data. Use a new --out, "
+            f"or put `edition = {study.edition + 1}` at the top of the study to continue it"
+        )
 
 
 def _taking_part(nodes: Sequence[Node], study: Study) -> list[Node]:
@@ -125,83 +152,3 @@ def _command(node: Node, study: Path, out: Path, ports: dict[str, socket.socket]
     if role != Role.SERVER:
         command += ["--connect", "{}:{}".format(*ports[node.identity.parent].getsockname())]
     return command
-
-
-def _run(groups: dict[str, list[list[str]]], out: Path, on_line: OnLine | None) -> None:
-    events: queue.SimpleQueue[tuple[str, str | int]] = queue.SimpleQueue()
-    threads = str(max(1, len(os.sched_getaffinity(0)) // len(groups)))
-    inherited = {
-        k: v for k, v in os.environ.items() if k not in ("WARDFED_STAY", "WARDFED_METRICS")
-    }
-    environment = dict.fromkeys(_THREADS, threads) | inherited
-    environment |= {"no_proxy": "*", "WARDFED_LOG_FORMAT": "text"}
-    processes: list[subprocess.Popen[bytes]] = []
-    tails: dict[str, deque[str]] = {name: deque(maxlen=30) for name in groups}
-    try:
-        for name, commands in groups.items():
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "wardfed_deploy.simulated_node",
-                    *map(json.dumps, commands),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=environment,
-                start_new_session=True,  # Ctrl-C reaches us alone, and we stop the rest
-            )
-            processes.append(process)
-            threading.Thread(target=_watch, args=[name, process, out, events], daemon=True).start()
-        running = len(processes)
-        while running:
-            name, event = events.get()
-            if isinstance(event, str):
-                tails[name].append(event)
-                if on_line and (name == SERVER or _is_news(event)):
-                    on_line(event)
-            elif event:
-                raise WardfedError(_last_words(name, event, tails[name], out))
-            else:
-                running -= 1
-    finally:
-        for process in processes:
-            process.kill()  # every node has saved what it needs
-        for process in processes:
-            process.wait()
-            assert process.stdin
-            process.stdin.close()
-
-
-def _watch(
-    name: str,
-    process: "subprocess.Popen[bytes]",
-    out: Path,
-    events: "queue.SimpleQueue[tuple[str, str | int]]",
-) -> None:
-    assert process.stdout
-    try:
-        (out / name).mkdir(exist_ok=True)
-        with process.stdout, (out / name / LOG).open("ab", buffering=0) as file:
-            for line in process.stdout:
-                events.put((name, line.decode(errors="replace").rstrip()))
-                file.write(line)
-    except OSError as error:
-        events.put((name, f"cannot write its log: {error.strerror}"))
-        process.kill()
-    events.put((name, process.wait()))
-
-
-def _is_news(line: str) -> bool:
-    """Nodes start together, so they all say at first that their parent is not there yet."""
-    return ": warning: " in line and "trying again" not in line
-
-
-def _last_words(name: str, code: int, tail: Sequence[str], out: Path) -> str:
-    log = out / name / LOG
-    if errors := [line for line in tail if ": error: " in line]:
-        node_and_text = errors[-1].split(" ", 2)[2].replace(": error: ", ": ", 1)
-        return f"{node_and_text} (see {log})"
-    return f"{name} ended with exit code {code}: {tail[-1] if tail else 'no output'} (see {log})"

@@ -40,10 +40,14 @@ Start it, from this folder
   4. docker compose logs -f
 
 It restarts by itself after a crash, and stays stopped when the study ends. {results}
-Settings go in a file named .env here:
-  WARDFED_PROXY=http://proxy.example.org:3128    reach the parent through a proxy
+For the next study, {next}
+
+Settings go in a file named .env here. After changing it or the kit, run step 3 again.
+  WARDFED_PROXY=http://user:password@proxy:3128  reach the parent through a proxy; write
+                                                 @ as %40 and $ as %24 in a password
   WARDFED_IMAGE=name                             run an image derived from wardfed
-  WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default
+  WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default.
+                                                 Mends "Permission denied": see `ls -ln`
   {extra}
 """
 _SECRECY = {
@@ -54,7 +58,8 @@ _SECRECY = {
 _INPUTS = {
     Role.SERVER: "Put the study in study/study.toml.",
     Role.LOCAL_SERVER: "A local server needs no study file.",
-    Role.HOSPITAL: "Put the study that you agreed to in study/study.toml, and your data in data/.\n"
+    Role.HOSPITAL: "Save the study that you agreed to as study/study.toml, and put your data in\n"
+    "     data/. Optional, in this folder: columns.toml for your own names, and policy.toml.\n"
     "     To try them first: docker compose run --rm node check --kit /kit "
     "--study /study/study.toml --data /data",
 }
@@ -117,10 +122,12 @@ def _services(
         volumes.append(f"{kit}/study:/study:ro")
         options = [*options, "--study", "/study/study.toml"]
     if "data" in _inputs(role):
-        volumes.append(f"${{WARDFED_DATA:-{kit}/data}}:/data:ro")
         options = [*options, "--data", "/data"]
     environment = _ENVIRONMENT | ({} if role == Role.HOSPITAL else _SERVER_ENVIRONMENT)
     node = containers.node_service(role, description, _IMAGE, _USER, volumes, options, environment)
+    if "data" in _inputs(role):  # in the long form, so that a mistyped path is an error
+        data = {"type": "bind", "source": f"${{WARDFED_DATA:-{kit}/data}}", "target": "/data"}
+        node["volumes"].append(data | {"read_only": True, "bind": {"create_host_path": False}})
     node["depends_on"] = {f"{name}-handover": {"condition": "service_completed_successfully"}}
     handover = containers.handover_service(_IMAGE, _USER, kit, f"{name}-kit", state)
     offline = {"pull_policy": "never"}  # an image of this name in a registry is not ours
@@ -147,6 +154,9 @@ def _instructions(description: Description, identity: Identity) -> str:
         firewall="\n".join(rules),
         inputs=_INPUTS[role],
         results=_RESULTS[role],
+        next="replace study/study.toml and run step 3 again."
+        if _inputs(role)
+        else "run step 3 again.",
         user=containers.USER,
         extra=extra,
     )

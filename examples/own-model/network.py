@@ -25,13 +25,12 @@ def examples(path: Path, part: str) -> TensorDataset:
 def build(data: Path) -> dict:
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    # The published file has a test set, which `predict` and `evaluate` then use.
-    part = "test" if "test_images" in np.load(data) else "train"
     return {
         "model": model,
-        "data": DataLoader(examples(data, part), batch_size=32, shuffle=True),
+        "data": DataLoader(examples(data, "train"), batch_size=32, shuffle=True),
         "loss": nn.CrossEntropyLoss(),
         "optimizer": optimizer,
         "schedule": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=30),
         "validation": examples(data, "val"),
+        "test": examples(data, "test") if "test_images" in np.load(data) else None,
     }

@@ -68,8 +68,8 @@ def build(data: Path) -> dict:
 
     return {
         "model": model,
-        # The published file has a test set, which `predict` and `evaluate` then use.
-        "data": examples("test" if "test_images" in arrays else "train"),
+        "data": examples("train"),
+        "test": examples("test") if "test_images" in arrays else None,
         "validation": examples("val"),
         "loss": nn.CrossEntropyLoss(),
     }

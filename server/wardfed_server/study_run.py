@@ -10,7 +10,7 @@ from wardfed_common.consent import check_unchanged, fingerprints
 from wardfed_common.errors import WardfedError
 from wardfed_common.farewell import Farewell
 from wardfed_common.kit import Kit, Roster
-from wardfed_common.logs import log
+from wardfed_common.logs import log, log_ending
 from wardfed_common.names import listed
 from wardfed_common.parcel import Parcel
 from wardfed_common.study import Study, check_hospitals, read_study
@@ -68,15 +68,15 @@ def run_study(tree: Tree, plan: Plan) -> str | None:
     """Returns the cause if the study fails now. One that had failed before is only served again,
     or Docker would start the container again for ever."""
     study = plan.study
-    log.info(f"{'resuming' if plan.course.ask.exchange else 'starting'} the study {study.name}")
+    if plan.course.ask.step == FINISH:
+        log.info(f"the study {study.name} has already finished: serving its result again")
+    else:
+        log.info(f"{'resuming' if plan.course.state.sums else 'starting'} the study {study.name}")
     strategy = FedPD(tree, plan.kit, study, plan.course, plan.record)
     strategy.train()
 
     ending = strategy.course.ask.ending
-    verdict = (
-        "failed" if ending.failed else "converged" if ending.converged else "ended unconverged"
-    )
-    log.info(f"the study {verdict} after {ending.rounds} rounds: {ending.cause}")
+    log_ending(ending)
     farewell = _say_farewell(tree, plan, strategy)
     if missing := farewell.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")

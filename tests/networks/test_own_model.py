@@ -55,7 +55,7 @@ def build(path):
     data = torch.utils.data.TensorDataset(*read(path))
     loader = torch.utils.data.DataLoader(data, batch_size=8, shuffle=True)
     return dict(model=model, data=loader, loss=nn.CrossEntropyLoss(), optimizer=optimizer,
-                schedule=schedule)
+                schedule=schedule, test=data)
 """
 )
 LINEAR = """

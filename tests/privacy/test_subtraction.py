@@ -16,6 +16,7 @@ from wardfed_client import row_record
 from wardfed_client.tables import safeguards
 from wardfed_client.tables.blocks import symmetric
 from wardfed_client.tables.cohort import TableCohort
+from wardfed_common.errors import WardfedError
 from wardfed_common.wire_pb2 import SET_UP, TRAIN
 
 WIDTH = 6
@@ -115,6 +116,14 @@ def test_new_rows_recover_no_record(run, guarded, last):
     counted = [total.values[0] for total in totals_seen(runs[1], "h00") if total.step == SET_UP]
     assert counted == [300 + len(new) * (last == "many" or not guarded)]
     assert len(recovered(runs, grown)) == (last != "many" and not guarded)
+
+
+def test_a_lone_patient_among_removed_rows_stops_the_hospital(run):
+    frames = federation_with("lone level")
+    leaving = frames.pop("h03")
+    run(frames | {"h01": pl.concat([frames["h01"], leaving])})
+    with pytest.raises(WardfedError, match="just one of the removed rows has stage=III"):
+        run(frames, edition=2)
 
 
 def test_a_held_candidate_recovers_no_record(run, guarded):

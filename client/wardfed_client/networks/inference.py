@@ -107,6 +107,6 @@ def _own(folder: Path, data: Path, study_file: Path | None, description: Descrip
     study = read_study(study_file)
     if study.model.factory is None:
         raise WardfedError(f"{study_file} has no model.factory, so it did not make this model")
-    network = own_network(study, study_file, data)
+    network = own_network(study, study_file, data, to_score=True)
     load_weights(network.module, folder / WEIGHTS)
     return replace(network, classes=description.classes)

@@ -41,7 +41,7 @@ _ODDS_LOSS = nn.functional.binary_cross_entropy_with_logits
 _CHANCE_LOSS = nn.functional.binary_cross_entropy
 _REQUIRED = ("model", "data", "loss")
 _SPELLINGS = {"optimizer": "optimiser", "scheduler": "schedule"}
-_PARTS = (*_REQUIRED, "validation", *_SPELLINGS, *_SPELLINGS.values())
+_PARTS = (*_REQUIRED, "validation", "test", *_SPELLINGS, *_SPELLINGS.values())
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,18 @@ def read_own_model(site: Site) -> OwnModel:
     return OwnModel(site, network, Weights(network.module), digest_of(network.module))
 
 
-def own_network(study: Study, study_file: Path, data: Path) -> Network:
-    """Call it `seeded`. The examples of `data` come first, and then those of `validation`."""
+def own_network(study: Study, study_file: Path, data: Path, to_score: bool = False) -> Network:
+    """Call it `seeded`. The examples of `data` come first, and then those of `validation`.
+
+    For scoring, `test` takes the place of `data`, which may be augmented or be another part.
+    """
     parts = _parts(run_factory(study.model, study_file, data))
+    if to_score and "test" not in parts:
+        raise WardfedError(
+            'model.factory: to predict, evaluate or export, also return "test": the examples to '
+            "score at the path given, without training's augmentation"
+        )
+    parts["data"] = parts["test" if to_score else "data"]
     given = parts["data"]
     examples = [_examples(parts[name], name) for name in ("data", "validation") if name in parts]
     everything = loading.ConcatDataset[Any](examples)

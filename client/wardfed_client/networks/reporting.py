@@ -5,7 +5,6 @@ from math import nan
 from pathlib import Path
 
 import numpy as np
-from scipy.special import expit
 
 from wardfed_client.contract import Outcome
 from wardfed_client.networks import local_round, scoring
@@ -19,7 +18,7 @@ from wardfed_client.report.confusion import confusion_table
 from wardfed_client.report.figures import NAMES, number
 from wardfed_client.report.page import Report, Section, Table, render
 from wardfed_client.report.plots import Curve, Plot, line_chart, linear_axis
-from wardfed_client.report.small_counts import is_small, safe_cuts, shown
+from wardfed_client.report.small_counts import is_small, shown
 from wardfed_client.tables.blocks import Blocks
 from wardfed_common.fixed_point import Vector
 
@@ -87,31 +86,15 @@ def _performance(findings: Findings, sums: Blocks) -> list[Section]:
     if hidden:
         note += f" A dash hides a figure that could give away a count under {least}."
     lines = [[NAMES[name], number(nan if name in hidden else v)] for name, v in found.items()]
-    plots = _risk_plots(classes, sums["histogram"], least) if len(classes) <= _MOST_CURVES else []
+    histogram = sums["histogram"]
+    edges = scoring.edges_for(len(classes), histogram.shape[2])
+    plots = (
+        curves.risk_plots(classes, histogram, edges, least) if len(classes) <= _MOST_CURVES else []
+    )
     return [
         Section("Performance", [lead, Table(["", "Value"], lines, note), *plots]),
         Section("Confusion matrix", [confusion_table(classes, confusion, least)]),
     ]
-
-
-def _risk_plots(classes: tuple[str, ...], histogram: Vector, least: int) -> list[str | Plot]:
-    """A curve merged into one step would be the diagonal, however good the model."""
-    drawn = [
-        place
-        for place, counts in enumerate(histogram)
-        if counts.sum(axis=1).all() and len(safe_cuts(counts[:, ::-1], least)) > 2
-    ]
-    parts: list[str | Plot] = []
-    if len(drawn) < len(histogram):
-        parts.append(f"A class has no curves if they would give away a count under {least}.")
-    if drawn:
-        names = [classes[place - len(histogram)] for place in drawn]
-        edges = scoring.edges_for(len(classes), histogram.shape[2])[drawn]
-        bounds = np.pad(expit(edges), ((0, 0), (1, 1)), constant_values=(0, 1))
-        risks = (bounds[:, 1:] + bounds[:, :-1]) / 2
-        parts.append(curves.roc_plot(names, histogram[drawn], least))
-        parts.append(curves.calibration_plot(names, histogram[drawn], risks, least))
-    return parts
 
 
 def _learning_curves(findings: Findings) -> list[str | Plot]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import expit
 
 from wardfed_client.report.plots import Curve, Plot, line_chart, linear_axis, log_axis
 from wardfed_client.report.small_counts import safe_cuts
@@ -10,6 +11,30 @@ from wardfed_common.fixed_point import Vector
 
 _CALIBRATION_GROUPS = 10
 _CLOSEST = 1e-12
+
+
+def risk_plots(
+    classes: Sequence[str], histogram: Vector, edges: Vector, least: int
+) -> list[str | Plot]:
+    """`edges[k]` are the log odds between the bins of `histogram[k]`, for the last classes.
+
+    A curve merged into one step would be the diagonal, however good the model, so it is left out.
+    """
+    drawn = [
+        place
+        for place, counts in enumerate(histogram)
+        if counts.sum(axis=1).all() and len(safe_cuts(counts[:, ::-1], least)) > 2
+    ]
+    parts: list[str | Plot] = []
+    if len(drawn) < len(histogram):
+        parts.append(f"A class has no curves if they would give away a count under {least}.")
+    if drawn:
+        names = [classes[place - len(histogram)] for place in drawn]
+        bounds = np.pad(expit(edges[drawn]), ((0, 0), (1, 1)), constant_values=(0, 1))
+        risks = (bounds[:, 1:] + bounds[:, :-1]) / 2
+        parts.append(roc_plot(names, histogram[drawn], least))
+        parts.append(calibration_plot(names, histogram[drawn], risks, least))
+    return parts
 
 
 def roc_plot(classes: Sequence[str], histogram: Vector, least: int) -> Plot:

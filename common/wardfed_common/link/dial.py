@@ -75,6 +75,10 @@ class Route:
             name = "the proxy's name" if self._proxy() else "that name"
             return Trouble(f"cannot reach {where}: {name} does not resolve")
         except (OSError, http.client.HTTPException) as error:
+            if "407" in str(error):
+                return Trouble(
+                    "the proxy wants a password: give it as http://user:password@HOST:PORT."
+                )
             through = " through the proxy" if self._proxy() else ""
             cause = getattr(error, "strerror", None) or error
             return Trouble(
@@ -108,7 +112,10 @@ class Route:
             return None
         proxy = urlsplit(url)
         if proxy.scheme != "http" or not proxy.hostname:
-            raise WardfedError("https_proxy must look like http://proxy.example.org:3128")
+            raise WardfedError(
+                "the proxy (https_proxy, WARDFED_PROXY or --proxy) must look like "
+                "http://proxy.example.org:3128"
+            )
         return proxy
 
     def _socket(self) -> socket.socket:

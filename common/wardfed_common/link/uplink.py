@@ -1,9 +1,10 @@
 """A child's end of the link. It dials its parent, and dials again for as long as it takes."""
 
-import random
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from pathlib import Path
+from random import SystemRandom
 from time import monotonic
 
 import grpc
@@ -47,7 +48,9 @@ class Uplink:
         self._taken: tuple[Letter, Outbox] | None = None
         self._heard = self._ever_heard = False
         self._cancel: Callable[[], object] = lambda: None
-        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=[self._keep_up], daemon=True
+        )
 
     def __enter__(self) -> "Uplink":
         self._thread.start()
@@ -121,7 +124,7 @@ class Uplink:
             if news and not self.released:
                 log.warning(f"{trouble.text} Waiting, and trying again")
                 said, said_at = trouble.text, monotonic()
-            self._closed.wait(pause * random.uniform(0.5, 1))
+            self._closed.wait(pause * SystemRandom().uniform(0.5, 1))
             pause = min(1.3 * pause, LONGEST_PAUSE)
 
     def _connect(self) -> str:

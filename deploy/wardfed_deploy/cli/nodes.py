@@ -88,7 +88,14 @@ def client(
     is_analyst = settings.analyst == opened.name
     if data is None and not is_analyst:
         raise WardfedError("a hospital needs --data")
-    site = Site(opened.name, settings, study, None if is_analyst else data, columns, policy)
+    site = Site(
+        opened.name,
+        settings,
+        study,
+        None if is_analyst else data,
+        columns or opened.columns(),
+        policy,
+    )
     run_hospital(opened, site, state, connect)
 
 

@@ -41,7 +41,8 @@ def simulate(
         print(line, flush=True)
 
     summary = simulate(federation, study, data, out, per_process=per_process, on_line=show)
-    print(f"Each hospital's result is in {out}/<hospital>/{summary['study']}")
+    folder = out / summary["hospitals"][0] / summary["study"]
+    print(f"Every hospital has the result, such as {next(folder.glob('*.html'), folder / 'model')}")
 
 
 @app.command()
@@ -71,9 +72,24 @@ def init(
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Follow-up times, for a Cox model.")
     ] = None,
+    event: Annotated[
+        str, typer.Option(metavar="CODES", help="The label's codes for the event, as in 1,2.")
+    ] = "",
+    unknown: Annotated[
+        str, typer.Option(metavar="CODES", help="The label's codes for not known, as in 0,9.")
+    ] = "",
+    features: Annotated[
+        str, typer.Option(metavar="COLUMNS", help="Use just these, as in age,sex.")
+    ] = "",
+    without: Annotated[str, typer.Option(metavar="COLUMNS", help="Leave these out.")] = "",
     columns: options.Columns = None,
 ) -> None:
     """Print a draft study file for a table."""
     from wardfed_deploy.draft import draft_study
 
-    sys.stdout.buffer.write(draft_study(data, label, kind, time, columns).encode())
+    lists = {"event": event, "unknown": unknown, "features": features, "without": without}
+    items = {
+        option: [item.strip() for item in text.split(",") if item.strip()]
+        for option, text in lists.items()
+    }
+    sys.stdout.buffer.write(draft_study(data, label, kind, time, columns, **items).encode())

@@ -1,0 +1,73 @@
+"""What earlier versions stored still opens."""
+
+import json
+import shutil
+
+import numpy as np
+import polars as pl
+import pytest
+import statsmodels.api as sm
+
+from harness import ROOT
+from wardfed_client.predict import predict
+from wardfed_client.privacy import spending
+from wardfed_common import store
+from wardfed_common.errors import WardfedError
+from wardfed_common.kit import read_kit
+from wardfed_common.wire_pb2 import FINISH, ServerState
+from wardfed_deploy.audit import audit
+from wardfed_deploy.provision import renew
+from wardfed_deploy.simulation import simulate
+
+
+@pytest.fixture(
+    params=sorted((ROOT / "tests/samples").glob("format-*")), ids=lambda path: path.name
+)
+def sample(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "sample")
+
+
+@pytest.mark.parametrize("study", ["regression", "network"])
+def test_models_predict_as_they_did(sample, study):
+    now = predict(sample / "out/a" / study / "model", sample / "data/a.csv")
+    then = pl.read_csv(sample / f"{study}-predictions.csv")
+    np.testing.assert_allclose(now["probability"], then["probability"], atol=1e-6)
+
+
+def test_the_ledger_the_heads_and_the_summary(sample):
+    folder = sample / "out/server/regression"
+    found = audit(folder, [sample / "out/b"], read_kit(sample / "out/.kits/c").authority)
+    assert (
+        found.digests[-1].hex()
+        == json.loads((folder / "summary.json").read_text())["ledger"]["head"]
+    )
+    assert found.witnessed
+
+
+def test_the_privacy_account_and_a_local_servers_state(sample):
+    spent = spending.spent(sample / "out/a")
+    assert (spent.epsilon, spent.delta) == (2, 1e-6)
+    saved = store.load(sample / "out/north/regression/state/local-server")
+    assert ServerState.FromString(saved.body).ask.step == FINISH
+
+
+def test_the_kits_and_state_carry_a_study_on(sample):
+    renew(sample / "out/.kits")
+    study = sample / "study.toml"
+    study.write_text("edition = 2\n" + study.read_text())
+    summary = simulate(
+        sample / "federation.toml", study, sample / "data", sample / "out", per_process=3
+    )
+    assert (summary["converged"], summary["rounds"]) == (True, 2)
+    rows = pl.read_csv(sample / "data/*.csv")
+    x = sm.add_constant(rows["age", "severity"].to_numpy())
+    pooled = sm.Logit((rows["outcome"] == "poor").to_numpy(), x).fit(disp=0)
+    estimates = pl.read_csv(sample / "out/c/regression/coefficients.csv")["estimate"]
+    np.testing.assert_allclose(estimates, pooled.params, atol=1e-8)
+
+
+def test_a_newer_kit_is_refused(sample):
+    file = sample / "out/.kits/a/kit.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    with pytest.raises(WardfedError, match="needs a newer wardfed"):
+        read_kit(file.parent)

@@ -183,8 +183,8 @@ ILL, STAGE_3 = pl.col("ill"), pl.col("stage") == "III"
         ("logistic", changed(dose=STAGE_3 * 2), "collinear columns: dose, stage=III\\."),
         ("cox", changed(dose=pl.col("age").mean()), "collinear columns: dose\\..*within hospitals"),
         ("linear", changed(dose=0.1), "dose is constant"),
-        ("linear", changed(pl.col("stage").replace("II", "I")), "nobody has stage=II:"),
-        ("logistic", changed(ill=pl.lit("no")), "nobody has ill=yes"),
+        ("linear", changed(pl.col("stage").replace("II", "I")), "no complete row has stage=II:"),
+        ("logistic", changed(ill=pl.lit("no")), "no complete row has ill=yes"),
     ],
 )
 def test_what_cannot_be_fitted_is_named(tmp_path, outcome, frames, message):
@@ -203,3 +203,17 @@ def test_gradient_steps_refuse_what_only_newton_gives(tmp_path):
     study = patient_study(model={"hospital_intercepts": True}, training={"algorithm": "fedavg"})
     with pytest.raises(WardfedError, match="need the default training"):
         run_study(tmp_path, patients(), study)
+
+
+@pytest.mark.parametrize(
+    "remedy",
+    [
+        {"categorical": {"stage": {"I": "I", "later": ["II", "III"]}}},
+        {"categorical": {"stage": ["I", "II"]}, "keep": [{"column": "stage", "none_of": "III"}]},
+    ],
+)
+def test_the_advice_for_a_level_with_no_complete_row_works(tmp_path, remedy):
+    frames, drop = changed(age=pl.when(~STAGE_3).then("age")), {"missing": "drop"}
+    with pytest.raises(StudyError, match=r"no complete row has stage=III: group .* data\.keep"):
+        run_study(tmp_path, frames, patient_study(data=drop))
+    assert run_study(tmp_path, frames, patient_study(data=drop | remedy)).outcome.converged

@@ -125,7 +125,7 @@ def test_a_folder_with_one_table(tmp_path):
     (tmp_path / "~$export.xlsx").write_text("Excel's lock file")
     assert values(read_rows(tmp_path, Data(**DATA), "logistic", None)) == EXPECTED
     (tmp_path / "older.csv").write_text(CLEAN)
-    with pytest.raises(WardfedError, match="holds 2 tables"):
+    with pytest.raises(WardfedError, match=r"holds 2 tables.*or keep just one there"):
         read_rows(tmp_path, Data(**DATA), "logistic", None)
 
 
@@ -262,3 +262,41 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, doses, dialect):
     np.testing.assert_array_equal(
         read_rows(file, Data(**DATA), "logistic", None).columns["dose"], doses
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",a,b\n0,1.5,2.5\n1,3.5,4.5\n",
+        "a;b\n1,5;2,5\n3,5;4,5\n",
+        "Patients, 2026\n\na;b\n1,5;2,5\n3,5;4,5\n",
+    ],
+)
+def test_a_header_is_found_with_no_names_to_look_for(tmp_path, text):
+    from wardfed_client.tables.files import read_table
+
+    (tmp_path / "t.csv").write_text(text)
+    cells = read_table(tmp_path / "t.csv", None).cells
+    assert (cells.columns, len(cells)) == (["a", "b"], 2)
+
+
+def test_an_unknown_code_gets_the_studys_spelling_and_both_remedies(read):
+    message = "none of the codes 'F', 'M'\\. .*missing_codes: in the study .* columns file"
+    with pytest.raises(WardfedError, match=message):
+        read(CLEAN + "4,50,1,9,0\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "refused"), [("a.csv", "open"), ("a.xlsx", "open"), ("a.parquet", "iterdir")]
+)
+def test_a_lack_of_permission_names_the_owner(tmp_path, monkeypatch, name, refused):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    (tmp_path / name).touch()
+    owner = tmp_path.stat()
+    advice = f"Permission denied.*WARDFED_USER={owner.st_uid}:{owner.st_gid}$"
+    with monkeypatch.context() as patch:  # permissions would not stop a test that root runs
+        patch.setattr(type(tmp_path), refused, refuse)
+        with pytest.raises(WardfedError, match=advice):
+            read_rows(tmp_path, Data(**DATA), "logistic", None)

@@ -67,3 +67,19 @@ def test_only_formulas_are_escaped():
     frame = pl.DataFrame({"text": ["-1", "-1+1", " =A1", "a=b", None], "number": [-1.5] * 5})
     lines = as_csv(frame).splitlines()[1:]
     assert lines == ["-1,-1.5", "'-1+1,-1.5", "' =A1,-1.5", "a=b,-1.5", ",-1.5"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "data", "contrast"),
+    [
+        ("logistic", {}, "Odds of ill=yes against ill=no."),
+        ("logistic", {"classes": ["yes", "no"]}, "Odds of ill=no against ill=yes."),
+        ("multinomial", {}, "Odds of grade=mid, and of grade=high, each against grade=low."),
+        ("cox", {}, "Hazard of died=1, with died=0 as censored."),
+    ],
+)
+def test_the_summary_and_both_captions_name_the_event(tmp_path, outcome, data, contrast):
+    page = run_study(tmp_path, patients(), patient_study(outcome, data)).page
+    assert f"hospitals. {contrast}</p>" in page
+    assert f"<figcaption>{contrast}" in page
+    assert f'<p class="note">{contrast}' in page

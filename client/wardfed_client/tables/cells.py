@@ -1,6 +1,6 @@
 """Turns a column of cells into numbers or levels. NaN stands for a missing value in both."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import nan
 
 import numpy as np
@@ -28,9 +28,13 @@ def read_codes(table: Table, column: str, meaning: Callable[[str], float | None]
 
 
 def read_levels(
-    table: Table, column: str, codes: Mapping[str, int], missing: Collection[str]
+    table: Table,
+    column: str,
+    codes: Mapping[str, int],
+    missing: Collection[str],
+    spelt: Sequence[str],
 ) -> Vector:
-    """The place of each cell's level in the study's list."""
+    """The place of each cell's level in the study's list. `spelt` are the codes to show."""
     meanings: dict[str, float] = {**dict.fromkeys(missing, nan), **codes}
     levels = read_codes(table, column, meanings.get)
     if (unknown := np.isinf(levels)).any():
@@ -38,9 +42,10 @@ def read_levels(
         raise table.fault(
             column,
             index,
-            f"{_shown(table, column, index)} is none of the codes {', '.join(map(repr, codes))}"
-            f"{_likewise(int(unknown.sum()))}. Correct it, or list it under levels or "
-            "missing_codes in this hospital's columns file",
+            f"{_shown(table, column, index)} is none of the codes {', '.join(map(repr, spelt))}"
+            f"{_likewise(int(unknown.sum()))}. Correct it, or list it as a level's code or under "
+            "missing_codes: in the study if every hospital uses it, or else in this hospital's "
+            "columns file",
         )
     return levels
 
@@ -153,7 +158,8 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
             column,
             index,
             f"{_shown(table, column, index)} is not a number{_likewise(int(unreadable.sum()))}. "
-            "Correct it or, if it means that the value is missing, list it under missing_codes",
+            "Correct it or, if it means that the value is missing, list it under missing_codes, "
+            "in the study or in this hospital's columns file",
         )
     return numbers.to_numpy()
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -62,16 +63,36 @@ class _Header:
 
 def find_table(path: Path) -> Path:
     """The file itself, or the one table in a folder."""
-    if not path.is_dir():
-        return path
+    try:
+        if not path.is_dir():
+            return path
+        files = sorted(path.iterdir())
+    except OSError as error:
+        raise _unreadable(path, error) from None
     found = [
         file
-        for file in sorted(path.iterdir())
+        for file in files
         if file.suffix.lower() in (*TEXT, *WORKBOOKS, *PARQUET) and file.name[0] not in ".~"
     ]
-    if len(found) != 1:
-        raise WardfedError(f"{path} holds {len(found)} tables: name the one file to read")
+    if not found:
+        raise WardfedError(f"{path} holds no table: put one CSV, TSV, Excel or Parquet file there")
+    if len(found) > 1:
+        raise WardfedError(
+            f"{path} holds {len(found)} tables: name the one file to read, or keep just one there"
+        )
     return found[0]
+
+
+def _unreadable(path: Path, error: OSError) -> WardfedError:
+    message = f"cannot read {path}: {error.strerror or error}"
+    if isinstance(error, PermissionError):
+        # Inside a closed folder, only the folder's owner can be seen.
+        owner = next(filter(os.path.exists, (path, *path.absolute().parents))).stat()
+        message += (
+            ". Let this user read it or, in a container, run as its owner with "
+            f"WARDFED_USER={owner.st_uid}:{owner.st_gid}"
+        )
+    return WardfedError(message)
 
 
 def read_table(
@@ -90,6 +111,7 @@ def read_table(
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise WardfedError(f"{path} is over the limit of 4 GiB for a table")
+        path.open("rb").close()  # the parsers report a lack of permission as a damaged file
         if path.suffix.lower() in PARQUET:
             body = pl.read_parquet(path, glob=False)
             header = _Header(body.columns, 0, 0)
@@ -98,7 +120,7 @@ def read_table(
         else:
             header, body, separator = _read_text(path, names, columns)
     except OSError as error:
-        raise WardfedError(f"cannot read {path}: {error.strerror or error}") from None
+        raise _unreadable(path, error) from None
     except UnicodeDecodeError:
         raise WardfedError(f"{path} is not UTF-8 text: save it again as CSV UTF-8") from None
     except (pl.exceptions.PolarsError, fastexcel.FastExcelError, csv.Error) as error:
@@ -125,7 +147,14 @@ def _read_text(
         mark: [*csv.reader(lines, delimiter=mark, skipinitialspace=True)] for mark in SEPARATORS
     }
     headers = {mark: _header(top, wanted, columns) for mark, top in tops.items()}
-    separator = max(headers, key=lambda mark: (headers[mark].matches, len(headers[mark].names)))
+
+    def fit(mark: str) -> tuple[int, ...]:
+        """With no names to look for, decimal commas could win on width, but not on even rows."""
+        width = len(headers[mark].names)
+        even = sum(len(row) == width > 1 for row in tops[mark]) if wanted is None else 0
+        return even, headers[mark].matches, width
+
+    separator = max(headers, key=fit)
     header = headers[separator]
     _places(path, header.names, {name: name for name in wanted or ()})  # before the long read
     above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -227,7 +256,10 @@ def _header(top: Top, wanted: Sequence[str] | None, columns: Sequence[str] | Non
                 return _Header(columns, index, len(columns)) if fits else _Header(row, 0, 0)
     if not most:
         return _Header(next((row for row in top if len(row) > 1), ()), 0, 0)
-    return _Header(top[counts.index(most)], counts.index(most) + 1, most)
+    at = counts.index(most)
+    if wanted is None:  # a header may leave a few columns unnamed, such as pandas' index
+        at = next(at for at, count in enumerate(counts) if count >= max(2 * most / 3, min(2, most)))
+    return _Header(top[at], at + 1, most)
 
 
 def _places(path: Path, header: Sequence[str], wanted: Mapping[str, str]) -> dict[str, int]:

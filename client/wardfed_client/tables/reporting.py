@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from scipy.special import expit
 
 from wardfed_client.contract import Outcome
 from wardfed_client.report import curves
@@ -53,16 +52,25 @@ def write_report(folder: Path, findings: Findings) -> None:
     sections += [
         Section("Convergence", [ending, *curves.convergence_plots(outcome.history)]),
         Section("Methods", [methods_paragraph(plan, outcome)]),
-        Section("Hospitals", [", ".join(outcome.hospitals)]),
         *_private_section(findings),
     ]
     summary = (
         f"{_TITLES[plan.model.kind]} regression of {plan.data.label}, on {plan.rows:,} patients "
-        f"of {len(outcome.hospitals)} hospitals."
-    )
+        f"of {len(outcome.hospitals)} hospitals. {_contrast(plan)}"
+    ).strip()
     report = Report(plan.study.name, summary, _warnings(findings), sections)
     (folder / "report.html").write_text(render(report), "utf-8")
     (folder / "coefficients.csv").write_text(as_csv(_coefficient_frame(findings)), "utf-8")
+
+
+def _contrast(plan: Plan) -> str:
+    """Which class is set against which: listed the other way round, every ratio is inverted."""
+    if not plan.data.classes:
+        return ""
+    reference, *others = (f"{plan.data.label}={name}" for name in plan.data.classes)
+    if plan.model.kind == "cox":
+        return f"Hazard of {others[0]}, with {reference} as censored."
+    return f"Odds of {', and of '.join(others)}{', each' * (len(others) > 1)} against {reference}."
 
 
 def _warnings(findings: Findings) -> list[str]:
@@ -132,10 +140,10 @@ def _coefficient_section(findings: Findings) -> Section:
     plan, title = findings.plan, RATIOS.get(findings.plan.model.kind, "Difference")
     effects = [_effect(plan, row) for row in findings.coefficients if not row.is_intercept]
     caption = (
-        f"{title}s with 95% intervals: for one unit of a number, and for a level against its "
-        "reference."
-    )
-    note = "The same table is in coefficients.csv, unrounded."
+        f"{_contrast(plan)} {title}s with 95% intervals: for one unit of a number, and for a level "
+        "against its reference."
+    ).strip()
+    note = f"{_contrast(plan)} The same table is in coefficients.csv, unrounded.".strip()
     if plan.model.hospital_intercepts:
         least = plan.data.smallest_count
         note += (
@@ -152,7 +160,7 @@ def _performance_section(plan: Plan, sums: Blocks, edges: Vector) -> Section:
     lead = f"On the {rows:,.0f} training rows, so these figures are optimistic."
     if plan.data.holdout:
         lead = f"On {rows:,.0f} held-out rows, predicted by a fit that did not see them."
-    notes, plots = [], list[Plot]()
+    notes, plots = [], list[str | Plot]()
     if plan.model.kind == "logistic":
         confusion, histogram = sums["confusion"], sums["histogram"]
         notes.append("Each patient is given the most probable class.")
@@ -164,14 +172,7 @@ def _performance_section(plan: Plan, sums: Blocks, edges: Vector) -> Section:
             found |= {"accuracy": nan, "sensitivity": nan, "specificity": nan}
         if np.isnan([*found.values()]).any():
             notes.append(f"A dash hides a figure that would give away a count under {least}.")
-        classes = [*plan.data.levels[plan.data.label]][-len(histogram) :]
-        bounds = np.pad(expit(edges), ((0, 0), (1, 1)), constant_values=(0, 1))
-        plots = [
-            curves.roc_plot(classes, histogram, least),
-            curves.calibration_plot(
-                classes, histogram, (bounds[:, 1:] + bounds[:, :-1]) / 2, least
-            ),
-        ]
+        plots = curves.risk_plots([*plan.data.levels[plan.data.label]], histogram, edges, least)
     lines = [[NAMES[name], number(value)] for name, value in found.items()]
     return Section("Performance", [lead, Table(["", "Value"], lines, " ".join(notes)), *plots])
 

@@ -113,11 +113,16 @@ def _values(table: Table, names: Sequence[str], data: Data, own: OwnNames) -> di
     numeric = {name: codes for name, codes in missing.items() if name not in data.levels}
     numbers = read_numbers(table, numeric, own.decimal)
     return {
-        name: numbers[name]
-        if name in numbers
-        else read_levels(table, name, _level_codes(name, data, own), missing[name])
+        name: numbers[name] if name in numbers else _levels(table, name, data, own, missing[name])
         for name in names
     }
+
+
+def _levels(table: Table, column: str, data: Data, own: OwnNames, missing: set[str]) -> Vector:
+    codes = _level_codes(column, data, own)
+    groups = (*codes_of(data.levels[column]), *own.levels.get(column, {}).values())
+    spelt = dict.fromkeys(code for group in groups for code in group if folded_code(code) in codes)
+    return read_levels(table, column, codes, missing, [*spelt])
 
 
 def _missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.rows import Mask, Rows
-from wardfed_client.tables.summary import groupings, mean_and_variance, unusual
+from wardfed_client.tables.summary import Grouping, groupings, mean_and_variance, unusual
 from wardfed_client.tables.terms import Term
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Vector
@@ -17,6 +17,10 @@ from wardfed_common.study_model import Data, Model
 FEWEST_ROWS = 10
 _LEAST_VARIANCE = 1e-13  # of the mean square: below it, rounding is most of the difference
 _LEAST_SQUARES = 1e-20  # the wide format resolves 1e-24
+_GROUP_OR_KEEP = (
+    "group that level with another, or both take it off the list and leave its rows out with "
+    "none_of in data.keep"
+)
 
 
 def hiding_rows(terms: tuple[Term, ...]) -> int:
@@ -31,13 +35,11 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
     for grouping in groupings(data, model):
         for name, count in zip(grouping.names, total[grouping.key][0], strict=True):
             if count == 0:
-                raise StudyError(
-                    f"nobody has {name}: take that level out of the study, or group it with another"
-                )
+                raise StudyError(f"no complete row has {name}: {_remedy(grouping, data)}")
             if count < data.smallest_count:
                 raise StudyError(
-                    f"too few patients have {name}, and the fit would expose their records: group "
-                    "that level with another, or leave its rows out with data.keep"
+                    f"too few patients have {name}, and the fit would expose their records: "
+                    f"{_remedy(grouping, data)}"
                 )
     for column in (*data.numeric, *([data.label] if model.kind == "linear" else [])):
         mean, variance = mean_and_variance(total, column)
@@ -54,6 +56,16 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
             )
     if model.kind == "poisson" and total[f"moments {data.label}"][0] < data.smallest_count:
         raise StudyError(f"{data.label} has too few events to fit a model to")
+
+
+def _remedy(grouping: Grouping, data: Data) -> str:
+    if len(grouping.columns) > 1:
+        return "take that interaction out, or group one of those levels with another"
+    if len(grouping.names) > 2:
+        return _GROUP_OR_KEEP
+    if grouping.columns == (data.label,):
+        return "check data.classes, and which rows data.keep and missing values leave out"
+    return "take that column out of the study"
 
 
 def lone_patient(sums: Blocks, data: Data, model: Model, with_label: bool) -> str | None:
@@ -82,7 +94,7 @@ def check_others(
     if group := lone_patient(others, data, model, with_label=True):
         raise StudyError(
             f"outside one hospital too few patients have {group}, and the fit would show it their "
-            "records: group that level with another, or leave its rows out with data.keep"
+            f"records: {_GROUP_OR_KEEP}"
         )
 
 

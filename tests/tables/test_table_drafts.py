@@ -1,0 +1,143 @@
+"""A draft asks the question that the researcher meant, with features that may answer it."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from pooled_fits import gaps
+from table_studies import patients, run_study
+
+import harness
+from wardfed_common.errors import WardfedError
+from wardfed_common.study import read_study
+from wardfed_deploy.draft import draft_study
+
+ROWS = 1200
+RANDOM = np.random.default_rng(0)
+ILL = pl.col("ill") == "yes"
+PATIENTS = patients(sizes=[ROWS])["h00"].select("ill", "age", "sex", "stage")
+CODED = PATIENTS.with_columns(
+    ill=pl.when(pl.int_range(ROWS) < 40)
+    .then(pl.int_range(ROWS) % 2 * 9)
+    .otherwise(3 - 2 * ILL + pl.int_range(ROWS) % 2)
+)
+
+
+@pytest.fixture
+def draft(tmp_path):
+    def drafted(frame, **options):
+        frame.write_csv(tmp_path / "export.csv")
+        text = draft_study(tmp_path / "export.csv", "ill", **options)
+        (tmp_path / "study.toml").write_text(text)
+        return read_study(tmp_path / "study.toml"), text
+
+    return drafted
+
+
+def test_from_the_stroke_trials_workbook_to_odds_ratios_without_an_edit(tmp_path):
+    source, book = harness.shared("data/stroke-trial") / "ist.csv", tmp_path / "IST data.xlsx"
+    pl.read_csv(source, infer_schema_length=None).write_excel(book)
+    codes = ["--event", "1,2", "--unknown", "0, 9"]
+    draft = harness.wardfed("init", book, "--label", "OCCODE", *codes, check=True)
+    assert "odds of OCCODE=1 or 2 against 3 or 4" in draft.stderr
+    (file := tmp_path / "study.toml").write_text(draft.stdout)
+    data, out = tmp_path / "countries", tmp_path / "out"
+    harness.wardfed("split", book, "--by", "COUNTRY", "--out", data, check=True)
+    options = ["--data", data, "--out", out, "--per-process", 18]
+    harness.wardfed("simulate", data / "federation.toml", file, *options, check=True)
+
+    study, rows, results = read_study(file), pd.read_csv(source), out / "UK" / "occode"
+    assert set(study.data.features) == set(rows.loc[:, "RDELAY":"RXHEP"])
+    classes = rows["OCCODE"].map({1: "1 or 2", 2: "1 or 2", 3: "3 or 4", 4: "3 or 4"})
+    rows = rows.assign(OCCODE=classes, site=rows["COUNTRY"]).dropna()
+    table = pl.read_csv(results / "coefficients.csv")
+    assert max(gaps(table, rows, study)) < 1e-6
+    assert table.filter(term="AGE")["odds_ratio"].item() > 1
+    page = (results / "report.html").read_text("utf-8")
+    assert "Odds of OCCODE=1 or 2 against OCCODE=3 or 4." in page
+    assert page.count("ARGE, AUSL") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"), [({}, "logistic"), *(({"kind": k}, k) for k in ("logistic", "linear"))]
+)
+def test_a_few_codes_are_listed_with_how_to_group_them(draft, caplog, options, kind):
+    study, text = draft(CODED, **options)
+    assert study.model.kind == kind
+    for told in (text, caplog.text):
+        assert "'0', '1', '2', '3', '4', '9'" in told
+        assert "--event" in told
+
+
+def test_the_event_of_a_cox_model_may_have_several_codes(draft):
+    study, _ = draft(CODED, time="age", event=["2", "01"], unknown=["0", "9"])
+    assert [*study.data.classes.values()] == [("3", "4"), ("1", "2")]
+    assert (study.data.missing, study.data.missing_codes) == ("drop", {"ill": ("0", "9")})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"event": ["1", "22"]}, "lists '22', but the known codes"),
+        ({"event": ["9"], "unknown": ["9"]}, "lists '9', but the known codes"),
+        ({"event": [*"012349"]}, "leaves no code"),
+        ({"event": ["1"], "kind": "linear"}, "goes with a logistic or cox"),
+        ({"time": "age"}, "holds '0', .*with --event"),
+        ({"without": ["agee"]}, "no column 'agee'"),
+    ],
+)
+def test_options_that_cannot_be_meant(draft, options, message):
+    with pytest.raises(WardfedError, match=message):
+        draft(CODED, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "reason"),
+    [
+        ("Centre No", pl.int_range(ROWS) % 3, "looks like a site"),
+        ("x", RANDOM.choice(40, ROWS, p=RANDOM.dirichlet([0.6] * 40)), "looks like codes"),
+        ("patient_no", pl.int_range(ROWS) // 2, "looks like an identifier"),
+        ("x", RANDOM.permutation(ROWS) * 37 + 5_000_000, "looks like an identifier"),
+        ("x", ILL & (pl.int_range(ROWS) % 3 == 0), "nearly determines"),
+        ("x", pl.Series(RANDOM.uniform(0, 90, ROWS)) + 50 * ~ILL, "nearly determines"),
+    ],
+)
+def test_a_misleading_column_is_left_out_unless_asked_for(draft, name, values, reason):
+    frame = PATIENTS.with_columns(**{name: values})
+    study, text = draft(frame)
+    assert study.data.features == ("age", "sex", "stage")
+    assert f'# Left out: "{name}" {reason}' in text
+    assert draft(frame, features=["AGE", name])[0].data.features == ("age", name)
+
+
+def test_strong_predictors_and_rounded_measurements_stay(draft):
+    random = np.random.default_rng(1)
+    pressure = random.normal(150, 25, ROWS).round()
+    frame = PATIENTS.with_columns(
+        marker=pl.Series(random.normal(size=ROWS)) + ILL,
+        pressure=np.where(random.random(ROWS) < 0.8, pressure.round(-1), pressure),
+        hospital_days=random.poisson(9, ROWS),
+    )
+    study, _ = draft(frame, without=["Sex"])
+    assert study.data.features == ("age", "marker", "pressure", "hospital_days", "stage")
+
+
+def test_rare_levels_neither_stop_the_draft_nor_show_in_it(draft, tmp_path, caplog):
+    row = pl.int_range(ROWS)
+    frame = PATIENTS.with_columns(
+        age=pl.when(row >= 20).then("age"),
+        stage=pl.when(row < 20)
+        .then(pl.lit("ageless"))
+        .when(row < 22)
+        .then(pl.lit("scarce"))
+        .otherwise("stage"),
+        sex=pl.when(row.is_between(21, 25)).then(pl.lit("borderline")).otherwise("sex"),
+        flag=(row == 30) * 1,
+    )
+    study, text = draft(frame)
+    assert study.data.features == ("age", "sex", "stage")
+    for level in ("ageless", "scarce", "borderline"):
+        assert level in caplog.text
+        assert level not in text
+    frames = {f"h{part}": frame.gather_every(3, part) for part in range(3)}
+    assert run_study(tmp_path / "run", frames, study).outcome.converged

@@ -13,8 +13,8 @@ from test_published_tables import HEART, HEART_HOSPITALS, complete, heart_rows
 from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
 from in_memory import InMemory
 from wardfed_client import fedpd
+from wardfed_common.answers import fresh
 from wardfed_common.errors import WardfedError
-from wardfed_common.gathering import fresh
 from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import FINISH, SET_UP, TRAIN, Ask
 

@@ -18,9 +18,10 @@ from wardfed_client.hospital import Hospital
 from wardfed_common import store
 from wardfed_common.addresses import split_address
 from wardfed_common.attest import sign_contribution
+from wardfed_common.errors import WardfedError
 from wardfed_common.identity import tls_name
 from wardfed_common.kit import read_kit
-from wardfed_common.link.dial import route_up
+from wardfed_common.link.dial import Route, route_up
 from wardfed_common.parcel import Parcel
 from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import (
@@ -118,6 +119,31 @@ def test_four_ways_not_to_connect_have_four_messages(federation):
     assert "the certificate of b expired on" in route(net.kits / "b", north)
     assert net.start("b").ends() == 1
     net["north"].says("refused b .*its certificate has expired")
+
+
+def test_a_name_that_does_not_resolve_yet_is_waited_for(federation, monkeypatch):
+    def unknown(*_, **__):
+        raise socket.gaierror
+
+    route = route_up(read_kit(federation(FLAT).kits / "a"), "central.test:9400")
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    monkeypatch.setenv("no_proxy", "*")
+    trouble = route.diagnose()
+    assert "does not resolve" in trouble.text
+    assert not trouble.lasting
+
+
+def test_a_hospital_cannot_join_or_watch_another_cluster(federation):
+    net = federation(TWO_CLUSTERS)
+    net.start("north").says("listening")
+    route = Route(read_kit(net.kits / "c"), "north", net.addresses["north"])
+    verdict = Notice.FromString(route.call("Check", Hello(protocol=1).SerializeToString()))
+    assert (verdict.kind, verdict.text) == (
+        Notice.REFUSE,
+        "its kit belongs under south, not under north",
+    )
+    with pytest.raises(WardfedError, match="may not ask"):
+        route.call("Status", b"")
 
 
 def tls_server(kit):

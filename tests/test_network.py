@@ -1,8 +1,10 @@
 """Partitions, loss and delay between two network namespaces of the test's own."""
 
 import os
+import shutil
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +100,28 @@ def test_a_partition_of_30_seconds(linked):
     net["server"].says("round 5: waiting for a, b")  # the reminder, which comes after 30 s
     link.heal()
     assert net.finish(patience=180) == summary
+    assert net.model("a").tobytes() == model.tobytes()
+
+
+def test_hospitals_wait_for_a_name_to_resolve_and_any_alias_will_do(linked):
+    make, summary, model = linked
+    link = make()
+    net, hosts = link.net, Path("/etc/netns", link.names["ward"], "hosts")  # `ip netns` mounts it
+    hosts.parent.mkdir(parents=True)
+    hosts.write_text("127.0.0.1 localhost\n")
+    try:
+        for name, alias in (("north", "central"), ("c", "central.ward.test")):
+            net.start(name, under=link.inside("ward"), connect=f"{alias}:9400").says(
+                "does not resolve"
+            )
+        with hosts.open("a") as file:
+            file.write(f"{HOSTS['core']} central central.ward.test\n")
+        net.start("server", under=link.inside("core"), listen="0.0.0.0:9400")
+        for name in "ab":
+            net.start(name, under=link.inside("ward"))
+        assert net.finish() == summary
+    finally:
+        shutil.rmtree(hosts.parent)
     assert net.model("a").tobytes() == model.tobytes()
 
 

@@ -9,7 +9,6 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -18,18 +17,15 @@ from flwr.serverapp.strategy import Strategy
 from google.protobuf.message import DecodeError
 
 from wardfed_common import flower, sealed_sum, store
-from wardfed_common.attest import check_contribution
+from wardfed_common.answers import Part, fresh, malformed, unsigned
 from wardfed_common.fanout import Fanout, by_child
-from wardfed_common.keys import is_mask_key
 from wardfed_common.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import listed
-from wardfed_common.parcel import Blob, Parcel, spool
+from wardfed_common.parcel import Parcel, spool
 from wardfed_common.round_log import RoundLog, describe
 from wardfed_common.tree import Tree
 from wardfed_common.wire_pb2 import (
-    EVALUATE,
-    SET_UP,
     TRAIN,
     Answer,
     Ask,
@@ -39,27 +35,6 @@ from wardfed_common.wire_pb2 import (
     Sum,
     View,
 )
-
-
-@dataclass(frozen=True)
-class Part:
-    """A child's answer, with its ciphertexts."""
-
-    answer: Answer
-    blob: Blob
-
-    @property
-    def parcel(self) -> Parcel:
-        return Parcel(self.answer.SerializeToString(), (self.blob,))
-
-    @property
-    def hospitals(self) -> set[str]:
-        return {each.hospital for each in self.answer.sum.contributions}
-
-
-def fresh(total: Sum) -> set[str]:
-    """The hospitals whose contribution was made for this very sum."""
-    return {each.hospital for each in total.contributions if each.exchange == total.exchange}
 
 
 class Gathering(Strategy):
@@ -154,28 +129,13 @@ class Gathering(Strategy):
             return
         if answer.failure:
             self._failure = answer.failure
-        elif fault := _fault(answer, parcel.blobs, self._below[child]):
+        elif fault := malformed(answer, parcel.blobs, self._below[child]):
             self._refuse(child, fault)
-        elif fault := self._unsigned(child, answer.sum, parcel.blobs[0]):
+        elif fault := unsigned(self.kit, self._ask.run, child, answer.sum, parcel.blobs[0]):
             self._refuse(child, f"its contribution is not properly signed: {fault}")
         else:
             self._parts[child] = Part(answer, parcel.blobs[0])
             self.rounds.count(parcel.blobs[0].size)
-
-    def _unsigned(self, child: str, described: Sum, blob: Blob) -> str | None:
-        """A hospital's own parent checks what will go into the ledger in its name."""
-        made = described.contributions[0]
-        if made.hospital != child:
-            return None
-        try:
-            check_contribution(
-                self.kit.authority, self._ask.run, described.layout, made, made.certificate
-            )
-        except ValueError as error:
-            return str(error)
-        if described.layout.step != SET_UP:
-            made.ClearField("certificate")
-        return None if made.digest == blob.digest else "it signed other ciphertexts"
 
     def _refuse(self, child: str, fault: str) -> None:
         self._parts.pop(child, None)
@@ -269,22 +229,3 @@ class Gathering(Strategy):
 
 def _shape(answer: Answer) -> bytes:
     return Sum(layout=answer.sum.layout, repeat=answer.sum.repeat).SerializeToString()
-
-
-def _fault(answer: Answer, blobs: Sequence[Blob], members: Sequence[Member]) -> str | None:
-    described = answer.sum
-    names = [each.hospital for each in described.contributions]
-    if len(set(names)) < len(names) or not set(names) <= {member.name for member in members}:
-        return "it answered in the name of another hospital"
-    size = sealed_sum.chunk_count(described.layout) * sealed_sum.chunk_size(described)
-    if not size or [blob.size for blob in blobs] != [size]:
-        return "its ciphertexts do not have the size that it declared"
-    if described.exchange != answer.exchange or not fresh(described):
-        return "its answer has nothing for this exchange"
-    if described.layout.step not in (SET_UP, TRAIN, EVALUATE) or not answer.HasField("report"):
-        return "its answer is incomplete"
-    if not all(each.certificate.isascii() for each in described.contributions):
-        return "its certificate is not text"
-    if not all(is_mask_key(each.mask_key) for each in described.contributions):
-        return "its second lock has no valid key"
-    return None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import Self
 
-from wardfed_common.gathering import fresh
+from wardfed_common.answers import fresh
 from wardfed_common.parcel import Blob, Parcel
 from wardfed_common.study import Study, Training
 from wardfed_common.wire_pb2 import (

@@ -8,8 +8,9 @@ from pathlib import Path
 from time import monotonic
 
 from wardfed_common import sealed_sum, store
+from wardfed_common.answers import fresh
 from wardfed_common.farewell import REMINDER
-from wardfed_common.gathering import Gathering, fresh
+from wardfed_common.gathering import Gathering
 from wardfed_common.kit import Kit
 from wardfed_common.ledger import LEDGER
 from wardfed_common.logs import log

@@ -10,7 +10,7 @@ from in_memory import InMemory
 from wardfed_client.contract import Site
 from wardfed_client.privacy.releases import Releases
 from wardfed_common import sealed_sum
-from wardfed_common.gathering import fresh
+from wardfed_common.answers import fresh
 from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import Ask
 

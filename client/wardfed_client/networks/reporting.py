@@ -52,7 +52,6 @@ def write_report(folder: Path, findings: Findings) -> None:
     sections += [
         Section("Learning curves", _learning_curves(findings)),
         Section("Methods", [_methods(findings)]),
-        Section("Hospitals", [", ".join(outcome.hospitals)]),
     ]
     summary = (
         f"{_TITLES.get(description.kind, 'A PyTorch network')}, trained on "

@@ -6,7 +6,6 @@ from math import frexp, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from wardfed_client.privacy.budget import Schedule
 from wardfed_common.errors import WardfedError
@@ -33,6 +32,8 @@ class Noise:
         The noise follows from the sum as well as the secret. So making a release again gives the
         same values, and no noise ever covers two sums, whose difference it would leave bare.
         """
+        from scipy.special import ndtri  # slow to load, and most studies never come here
+
         digest = hashlib.sha256(np.ascontiguousarray(clean, "<f8").data).hexdigest()
         deviation = self.deviation(release)
         noisy = clean + deviation * ndtri(self._uniform(release, number, digest, len(clean)))

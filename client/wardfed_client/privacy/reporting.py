@@ -73,7 +73,6 @@ def write_report(
         *sections,
         *([_performance(study, score)] if score else []),
         _privacy(study),
-        Section("Hospitals", [", ".join(outcome.hospitals)]),
     ]
     page = render(Report(study.name, summary, warnings, parts))
     (folder / "report.html").write_text(page, "utf-8")

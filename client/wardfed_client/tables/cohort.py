@@ -56,6 +56,10 @@ class TableCohort:
         sums = self._sums if among.all() else self.only(among)._sums
         return safeguards.lone_patient(sums, self.data, self.site.study.model, with_label=False)
 
+    def lone_patient_in(self, statistics: Vector) -> str | None:
+        sums, model = unpack(statistics, self._sums), self.site.study.model
+        return safeguards.lone_patient(sums, self.data, model, with_label=False)
+
     def check_others(self, census: Census) -> None:
         total, model = unpack(census.latest, self._sums), self.site.study.model
         safeguards.check_others(total, self._sums, self.terms, self.data, model)

@@ -221,6 +221,7 @@ def test_the_demo(tmp_path):
     assert len(gaps) == 7
     assert min(gaps.values()) > 0.05
     out = tmp_path / "wardfed-demo"
+    assert len({path.stat().st_mode for path in out.glob("elm/*/model/*")}) == 1
     predicted = wardfed("predict", out / "elm/synthetic-stroke/model", out / "data/elm.csv").stdout
     assert predicted.splitlines()[0] == "prediction,probability"
     assert len(predicted.splitlines()) == 1 + 120

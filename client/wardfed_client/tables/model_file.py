@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.inference import in_original_units
@@ -61,9 +61,9 @@ def write_model(
         "model": plan.model.model_dump(mode="json", exclude_defaults=True),
     }
     folder.mkdir()
-    save_file(
-        {k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors"
-    )
+    # Not `save_file`, which would make it readable by a container's user alone.
+    weights = save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
+    (folder / "model.safetensors").write_bytes(weights)
     text = json.dumps(description, indent=2, ensure_ascii=False)
     (folder / "model.json").write_text(text + "\n", "utf-8")
 

@@ -258,6 +258,7 @@ class Net:
     def close(self):
         for process in self.everything:
             process.kill()
+        for process in self.everything[-12:]:
             print(f"--- {' '.join(process.popen.args[3:6])}\n{process.log[-3000:]}")
         for each in self._holders:
             each.close()

@@ -24,7 +24,7 @@ def run(*command, cwd):
 @pytest.mark.parametrize("python", PYTHONS)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_new_environment_runs_the_demo_without_and_with_torch(tmp_path, python, source):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"
     if source == "wheel":
         subprocess.run(
             [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -5,6 +5,7 @@ coefficients of a fixed size, and SEAL's headers are put back here, so that SEAL
 header or inflates a stream that came from another node.
 """
 
+import ctypes
 import io
 import math
 import os
@@ -36,6 +37,7 @@ HOSPITAL_LIMIT = min(NOISE_LIMIT, 2**HEADROOM_BITS)
 
 _HEADER = 16
 _SEED = 64
+_CLOSE_ON_EXEC = 1
 
 Ciphertext = NewType("Ciphertext", object)
 Coefficients = NDArray[np.uint64]
@@ -144,7 +146,9 @@ class _Files(threading.local):
     """Each thread's files in memory, to and from SEAL."""
 
     def __init__(self) -> None:
-        self.inward, self.outward = (io.FileIO(os.memfd_create("seal"), "r+") for _ in range(2))
+        # From the C library, as conda's builds of Python have no `os.memfd_create`.
+        fds = (ctypes.CDLL(None).memfd_create(b"seal", _CLOSE_ON_EXEC) for _ in range(2))
+        self.inward, self.outward = (io.FileIO(fd, "r+") for fd in fds)
         self.unzstd = zstandard.ZstdDecompressor()
 
 

@@ -15,7 +15,7 @@ from wardfed_common.wire_pb2 import Answer, Ask, Member, Notice, Standing, View
 
 LINGER = 10.0
 """Seconds for which a server that has nothing left to do waits for a child to come back."""
-PARTING = 60.0
+PARTING = 30.0
 """Seconds for which a node that has saved its result tries to tell its parent so."""
 REMINDER = 30.0
 

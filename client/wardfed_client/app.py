@@ -1,5 +1,6 @@
 """The hospital's ClientApp, and the process that runs it over wardfed's own link."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -22,6 +23,10 @@ from wardfed_common.tree import Bell
 
 FAILURE = "it met an error, which its own log names"
 """All that servers hear: the error itself could quote a patient's values."""
+
+# Hospitals that share a process in a simulation take turns. Hundreds of threads that all want the
+# interpreter spend their time waking each other.
+_TURN = threading.Lock()
 
 Opener = Callable[[Context], AbstractContextManager[Hospital]]
 
@@ -71,17 +76,20 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
 def _take_part(hospital: Hospital, connect: str | None) -> None:
     app, context, bell = client_app(lambda _: nullcontext(hospital)), flower.own_context(), Bell()
     route = route_up(hospital.kit, connect)
-    with Uplink(route, hospital.hello(), None, bell) as uplink:
+    with _TURN:
+        hello = hospital.hello()
+    with Uplink(route, hello, None, bell) as uplink:
         leave_at = monotonic() + PARTING
         try:
             while not uplink.released and not (
                 hospital.journal.finished and monotonic() > leave_at
             ):
                 if message := uplink.take():
-                    uplink.reply(app(message, context))
+                    with _TURN:
+                        uplink.reply(app(message, context))
                     leave_at = monotonic() + PARTING
                 else:
-                    bell.wait()
+                    bell.wait(PARTING / 10)
         except Refused:
             if not hospital.journal.finished:
                 raise

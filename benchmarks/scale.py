@@ -127,25 +127,16 @@ def hundred(folder):
 
 
 def thousand(folder):
-    for clusters in (10, 20):
-        (place := folder / str(clusters)).mkdir()
-        rows, started = tabular(place, clusters, 1000), time.perf_counter()
-        summary, (central, wall), _ = run(place, 250)
-        elapsed = time.perf_counter() - started
-        pooled = sm.Logit(rows["y"].to_numpy(), sm.add_constant(rows[FEATURES].to_numpy())).fit(
-            disp=0
-        )
-        gap = np.max(
-            np.abs(
-                pl.read_csv(place / "out/h0/b/coefficients.csv")["estimate"].to_numpy()
-                - pooled.params
-            )
-        )
-        print(
-            f"1,000 hospitals under {clusters} local servers: {summary['rounds']} rounds "
-            f"of {wall:.1f} s, {elapsed:.0f} s in all, {gap:.0e} from the pooled fit, "
-            f"{central:,} central bytes a round"
-        )
+    rows, started = tabular(folder, 10, 1000), time.perf_counter()
+    summary, (central, wall), _ = run(folder, 250)
+    elapsed = time.perf_counter() - started
+    pooled = sm.Logit(rows["y"].to_numpy(), sm.add_constant(rows[FEATURES].to_numpy())).fit(disp=0)
+    ours = pl.read_csv(folder / "out/h0/b/coefficients.csv")["estimate"].to_numpy()
+    print(
+        f"1,000 hospitals under 10 local servers: {summary['rounds']} rounds of {wall:.1f} s, "
+        f"{elapsed:.0f} s in all, {np.max(np.abs(ours - pooled.params)):.0e} from the pooled fit, "
+        f"{central:,} central bytes a round"
+    )
 
 
 def resnet(folder):

@@ -20,7 +20,7 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Census, Progress, Site
 from wardfed_client.tables.cohort import read_table_cohort
 from wardfed_common.study import Study
 
@@ -60,7 +60,7 @@ def prepare(file: Path) -> tuple[float, float, float]:
     problem = cohort.problem(Census(total, total, len(cohort.row_keys), ("a",)))
     assert len(problem.part.fits[0].sample) == len(cohort.row_keys)
     prepared, memory = time.perf_counter(), peak_gigabytes() - idle
-    problem.method.step({}, None, 1)
+    problem.method.candidate({}, Progress())
     return prepared - start, memory, time.perf_counter() - prepared
 
 

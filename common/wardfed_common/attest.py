@@ -1,5 +1,7 @@
 """What is signed: each hospital's contribution, and each head of the central server's ledger."""
 
+from collections.abc import Iterable
+
 from cryptography import x509
 
 from wardfed_common.identity import Role, signer
@@ -7,11 +9,15 @@ from wardfed_common.kit import Kit
 from wardfed_common.wire_pb2 import Contribution, Head, Layout
 
 
-def source_text(run: bytes, layout: Layout, source: Contribution) -> bytes:
-    """Where a contribution belongs: the study, the sum, the basis, the hospital and the round."""
-    shape = f"{layout.step} {layout.since} {layout.wide} {layout.narrow} {layout.paired:d}"
-    when = f"{source.exchange} {source.round} {source.basis}"
-    return f"{run.hex()} {shape} {when} {source.mask_key.hex()} {source.hospital}".encode()
+def source_texts(run: bytes, layout: Layout, sources: Iterable[Contribution]) -> list[bytes]:
+    """Where each one belongs: the study, the sum, the basis, the hospital and the round."""
+    sum_ = (
+        f"{run.hex()} {layout.step} {layout.since} {layout.wide} {layout.narrow} {layout.paired:d}"
+    )
+    return [
+        f"{sum_} {c.exchange} {c.round} {c.basis} {c.mask_key.hex()} {c.hospital}".encode()
+        for c in sources
+    ]
 
 
 def sign_contribution(
@@ -44,7 +50,7 @@ def check_head(authority: x509.Certificate, run: bytes, head: Head) -> None:
 
 def _contribution_text(run: bytes, layout: Layout, made: Contribution) -> bytes:
     return b"wardfed contribution %s %s" % (
-        source_text(run, layout, made),
+        *source_texts(run, layout, [made]),
         made.digest.hex().encode(),
     )
 

@@ -1,8 +1,8 @@
-"""The keys of a sealed sum, and what is derived from them. Every primitive is `cryptography`'s."""
+"""The keys of a sealed sum, and what is derived from them."""
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,15 @@ def derive(secret: bytes, purpose: bytes) -> bytes:
 def stream(secret: bytes, purpose: bytes) -> Stream:
     cipher = Cipher(algorithms.AES(derive(secret, purpose)), modes.CTR(bytes(16))).encryptor()
     return lambda count: np.frombuffer(cipher.update(bytes(8 * count)), "<u8")
+
+
+def words_for(
+    secret: bytes, purpose: bytes, texts: Iterable[bytes], count: int
+) -> bfv.Coefficients:
+    """A row of uniform words for each text, from SHAKE256 under a key: cheap for many texts."""
+    key = derive(secret, purpose)
+    words = b"".join([hashlib.shake_256(key + text).digest(8 * count) for text in texts])
+    return np.frombuffer(words, "<u8").reshape(-1, count)
 
 
 def new_mask(lock: X25519PublicKey) -> tuple[bytes, Stream]:

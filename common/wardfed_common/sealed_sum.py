@@ -19,10 +19,10 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from wardfed_common import bfv, fixed_point
-from wardfed_common.attest import source_text
+from wardfed_common.attest import source_texts
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Integers, Values
-from wardfed_common.keys import HospitalKeys, mask_of, new_mask, stream
+from wardfed_common.keys import HospitalKeys, mask_of, new_mask, stream, words_for
 from wardfed_common.parcel import Buffer
 from wardfed_common.wire_pb2 import Contribution, Layout, Step, Sum
 
@@ -158,8 +158,7 @@ def _pads(
     keys: HospitalKeys, run: bytes, layout: Layout, contributions: Iterable[Contribution]
 ) -> Integers:
     """For each chunk, the sum of pads bound to the study, sum, basis, hospital and round."""
-    pads = np.zeros(chunk_count(layout), np.int64)
-    for each in contributions:
-        words = stream(keys.secret, b"pad " + source_text(run, layout, each))(len(pads))
-        pads += (words % np.uint64(PRIME)).astype(np.int64)
+    count = chunk_count(layout)
+    words = words_for(keys.secret, b"pad", source_texts(run, layout, contributions), count)
+    pads: Integers = np.sum(words % np.uint64(PRIME), axis=0, dtype=np.int64)
     return pads

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from importlib import import_module
 
 from wardfed_deploy import cli
 
@@ -22,6 +23,10 @@ if __name__ == "__main__":
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if len(commands) == 1:
         cli.main(commands[0])
+    # Each link has threads that poll, and each of those wakes 200 times a second while it waits for
+    # the interpreter. With a thousand hospitals that would take all of two cores.
+    sys.setswitchinterval(0.5)
+    import_module("grpc._common").__dict__["MAXIMUM_WAIT_TIMEOUT"] = 30
     threads = ThreadPoolExecutor(len(commands))
     for done in as_completed(threads.submit(cli.run, command) for command in commands):
         if done.result():

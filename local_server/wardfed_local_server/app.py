@@ -29,7 +29,7 @@ from wardfed_common.tree import Bell
 from wardfed_common.wire_pb2 import FINISH, Ask, Hello, Roll, ServerState, Standing, Terms
 from wardfed_local_server.strategy import Relay
 
-ROLL_PERIOD = 0.1  # seconds between reports of who stands where
+ROLL_PERIOD = 0.1  # seconds between reports of who stands where, for each ten nodes
 PATIENCE = 5.0  # seconds for which confirmations are collected before some are passed up
 _RECORD = "local-server"
 
@@ -162,7 +162,7 @@ def run_local_server(
 
 def _report(grid: LinkGrid, uplink: Uplink, stopped: threading.Event) -> None:
     reported = Roll()
-    while not stopped.wait(ROLL_PERIOD):
+    while not stopped.wait(ROLL_PERIOD * min(max(1, len(reported.standings) / 10), 20)):
         if (roll := grid.roll()) != reported:
             uplink.report(roll)
             reported = roll

@@ -29,6 +29,9 @@ def record(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[s
         after.ledger_start = before.ledger_start + len(before.ledger_tail)
         after.ledger_tail, after.ledger_edition = b"".join(lines), after.terms.edition
         after.ask.head.CopyFrom(head)
+    # The ledger has the proofs now, and every hospital would otherwise be sent all of them.
+    for made in (each for total in after.ask.totals for each in total.contributions):
+        made.digest = made.signature = made.certificate = b""
 
 
 def complete(path: Path, state: ServerState) -> None:

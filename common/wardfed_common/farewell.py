@@ -41,7 +41,8 @@ class Farewell:
             member.awaited = member.name in missing
         below: dict[str, list[Member]] = {child: [] for child in self._local_servers()}
         below |= by_child(self.ask.members, self._tree.server)
-        self._fanout.push(self._fanout.messages(self.ask, self.totals, below))
+        owed = {child: members for child, members in below.items() if child not in self._released}
+        self._fanout.push(self._fanout.messages(self.ask, self.totals, owed))
         for reply in self._fanout.pull():
             child = self._fanout.sender(reply)
             expected = {member.name for member in below.get(child, [])}

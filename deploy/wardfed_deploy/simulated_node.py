@@ -31,3 +31,4 @@ if __name__ == "__main__":
     for done in as_completed(threads.submit(cli.run, command) for command in commands):
         if done.result():
             os._exit(done.result())
+    os._exit(0)

@@ -74,5 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     code = run(arguments)
     if code > 128:
         log.info(f"stopped by {signal.Signals(code - 128).name}; the same command carries on")
-    gc.freeze()  # and as much again on the way out
-    sys.exit(code)
+    if "grpc" not in sys.modules:
+        sys.exit(code)
+    # All is saved. gRPC's threads can crash an interpreter that is taken down around them.
+    sys.stdout.flush()
+    os._exit(code)

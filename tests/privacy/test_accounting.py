@@ -150,7 +150,7 @@ def test_neighbouring_data_sets_cannot_be_told_apart_beyond_epsilon(
     canary = {"age": 400.0, "dose": -50.0, "ill": "no"}
     without, with_ = transcripts(tmp_path, "logistic", canary, PRIVATE)
     if not has_noise:
-        monkeypatch.setattr("wardfed_client.privacy.noise.ndtri", np.zeros_like)
+        monkeypatch.setattr("scipy.special.ndtri", np.zeros_like)
     shown = shown_epsilon(without, with_)
     print(f"the attack shows an ε of at least {shown:.2f}")
     assert (shown <= BUDGET["epsilon"]) == has_noise

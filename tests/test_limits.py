@@ -9,7 +9,7 @@ from PIL import Image
 from table_studies import cohort_of, patient_study, patients, study_of, write_tables
 
 from harness import FLAT, quadratic, wardfed, write_federation, write_study
-from test_access import Rogue
+from test_rogue_child import Rogue
 from wardfed_client.contract import Site
 from wardfed_client.kinds import read_cohort
 from wardfed_client.networks import examples, pictures

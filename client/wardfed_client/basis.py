@@ -14,6 +14,7 @@ from cryptography.exceptions import InvalidTag
 
 from wardfed_client.contract import Census, Problem, Progress
 from wardfed_common import sealed_sum
+from wardfed_common.answers import fresh
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values, Vector
 from wardfed_common.keys import HospitalKeys, for_hospitals, from_hospitals
@@ -100,7 +101,7 @@ def _unpack(plain: bytes) -> Basis:
 
 def _check_contributors(total: Sum, basis: Basis, may_omit: bool, quorum: int) -> None:
     names = {each.hospital for each in total.contributions}
-    if sum(each.exchange == total.exchange for each in total.contributions) < quorum:
+    if len(fresh(total)) < quorum:
         raise ValueError(f"it has fewer than {quorum} fresh contributions")
     if total.layout.step != SET_UP:
         members = set(basis.census.hospitals if basis.census else ())
@@ -119,9 +120,7 @@ def _after(basis: Basis, total: Sum, values: Values, problem: Callable[[Census],
     assert basis.census
     if total.layout.step != TRAIN:
         return replace(basis, evaluation=values.wide)
-    all_fresh = sum(e.exchange == total.exchange for e in total.contributions) == len(
-        basis.census.hospitals
-    )
+    all_fresh = len(fresh(total)) == len(basis.census.hospitals)
     progress = problem(basis.census).method.absorb(basis.progress.notes, values, all_fresh)
     if progress.rescaled:
         basis = replace(basis, since=total.exchange)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from wardfed_common import metrics
+from wardfed_common.answers import fresh
 from wardfed_common.logs import log
 from wardfed_common.wire_pb2 import EVALUATE, SET_UP, TRAIN, Answer, Ask, Report
 
@@ -49,8 +50,7 @@ class RoundLog:
         if answer.exchange == self._ended:
             return
         self._ended, ask, total = answer.exchange, self._ask, answer.sum
-        present = sum(each.exchange == total.exchange for each in total.contributions)
-        seconds = monotonic() - self._started
+        present, seconds = len(fresh(total)), monotonic() - self._started
         if total.repeat:
             log.info(
                 f"round {ask.after} overflowed its scale, and was sealed again at a larger one"

@@ -14,6 +14,7 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.identity import fingerprint_of
 from wardfed_common.ledger import FORMAT, HEADS, LEDGER, Entry, digest_of, line_of
 from wardfed_common.wire_pb2 import FINISH, Contribution, Head, Layout, ServerState, Step
+from wardfed_server.course import record_in
 
 LONGEST_LINE = 16 << 20
 _UNREADABLE = (
@@ -61,7 +62,7 @@ class Audit:
 def audit(folder: Path, hospitals: Sequence[Path], authority: x509.Certificate | None) -> Audit:
     path = folder / LEDGER
     # Read before the ledger, which a running server may lengthen.
-    saved = store.load(store.records_of(folder) / "server")
+    saved = store.load(record_in(folder))
     heads = [head for each in hospitals for head in _heads(each, folder.name)]
     if not path.exists():
         raise WardfedError(f"there is no {path}: give the central server's STATE/<study> folder")

@@ -7,10 +7,12 @@ A change of members or rows leads back to set-up, and so does a new edition of a
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
+from pathlib import Path
 from typing import Self
 
+from wardfed_common import store
 from wardfed_common.answers import fresh
 from wardfed_common.parcel import Blob, Parcel
 from wardfed_common.study import Study, Training
@@ -38,6 +40,8 @@ class Course:
     state: ServerState
     totals: tuple[Blob, ...] = ()
     """The ciphertexts of `state.ask.totals`."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """Why members were dropped on the way to it. That is saved as entries of the ledger."""
 
     @classmethod
     def of(cls, parcel: Parcel) -> Self:
@@ -50,6 +54,10 @@ class Course:
     @property
     def ask(self) -> Ask:
         return self.state.ask
+
+
+def record_in(study_folder: Path) -> Path:
+    return store.records_of(study_folder) / "server"
 
 
 def begin(study: Study, settings: Mapping[str, bytes], key_id: str) -> Course:

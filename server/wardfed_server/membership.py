@@ -7,7 +7,7 @@ a count: each hospital says only whether it has that many, and polices changes t
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from wardfed_common.names import listed
 from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL, Study
@@ -18,33 +18,29 @@ from wardfed_common.wire_pb2 import Member, Notice, ServerState, Standing
 @dataclass(frozen=True)
 class Review:
     members: list[Member]
-    notices: dict[str, Notice]
-    """By session."""
+    width: int
+    """The number of values in their model."""
     obstacle: str | None
     """Why the study cannot go on with these members."""
+    notices: dict[str, Notice] = field(default_factory=dict)
+    """By session."""
+    dropped: dict[str, str] = field(default_factory=dict)
+    """Former members, each with the reason."""
 
 
-def member_of(standing: Standing) -> Member:
-    rows = standing.rows
-    return Member(
-        name=standing.name,
-        route=standing.route,
-        rows_id=rows.id,
-        many_rows=rows.many,
-        rows_lacking=rows.lacking,
-    )
-
-
-def lopsided(members: Sequence[Member]) -> str | None:
-    """Why one hospital could take its own part from a total and be left with a few patients."""
-    if sum(sorted(HANDFUL - member.rows_lacking for member in members)[:-1]) >= HANDFUL:
-        return None
-    small = listed(member.name for member in members if member.rows_lacking)
-    return f"{small} have too few rows, even together, to hide a patient from another hospital"
+def first_review(callers: Mapping[str, Standing], quorum: int) -> Review:
+    """Every caller is a member, as nothing has been summed that a total could be taken from."""
+    members = [_member_of(callers[name]) for name in sorted(callers)]
+    widths = {each.rows.width: name for name, each in sorted(callers.items())}
+    obstacle = _obstacle(ServerState(), members, quorum)
+    if len(widths) > 1 and not obstacle:
+        sizes = ", ".join(f"{width} at {name}" for width, name in widths.items())
+        obstacle = f"the hospitals' models differ in their number of values: {sizes}"
+    return Review(members, max(widths, default=0), obstacle)
 
 
 def review(
-    state: ServerState, callers: Mapping[str, Standing], gone: Collection[str], quorum: int
+    state: ServerState, callers: Mapping[str, Standing], gone: Mapping[str, str], quorum: int
 ) -> Review:
     """`callers` are the connected hospitals that hold this study; `gone` are to be dropped."""
     notices = {
@@ -52,7 +48,7 @@ def review(
     }
     sound = {name: each for name, each in callers.items() if each.session not in notices}
     members = {
-        old.name: member_of(sound[old.name]) if old.name in sound else _plain(old)
+        old.name: _member_of(sound[old.name]) if old.name in sound else _plain(old)
         for old in state.ask.members
         if old.name not in gone
     }
@@ -61,7 +57,7 @@ def review(
     good_moment = len(members) < len(state.ask.members) or members.keys() <= sound.keys()
     names = {old.name for old in state.ask.members}
     for name in sorted(sound.keys() - names):
-        newcomer = member_of(sound[name])
+        newcomer = _member_of(sound[name])
         if state.counted and (not newcomer.many_rows or _exposed(state, {*members, name})):
             text = "joining now would change too few rows to hide a patient, in all or in one level"
         elif not good_moment:
@@ -71,7 +67,8 @@ def review(
             continue
         notices[sound[name].session] = Notice(kind=Notice.WAIT, text=text)
     chosen = [members[name] for name in sorted(members)]
-    return Review(chosen, notices, _obstacle(state, members.keys(), quorum) or lopsided(chosen))
+    dropped = {name: gone[name] for name in sorted(names & gone.keys())}
+    return Review(chosen, state.width, _obstacle(state, chosen, quorum), notices, dropped)
 
 
 def is_quorum(members: Sequence[Member], absent: Collection[str], quorum: int) -> bool:
@@ -103,6 +100,17 @@ def exposed_if_held(state: ServerState, absent: Collection[str], study: Study) -
 
 def same(members: Sequence[Member], others: Sequence[Member]) -> bool:
     return [_plain(each) for each in members] == [_plain(each) for each in others]
+
+
+def _member_of(standing: Standing) -> Member:
+    rows = standing.rows
+    return Member(
+        name=standing.name,
+        route=standing.route,
+        rows_id=rows.id,
+        many_rows=rows.many,
+        rows_lacking=rows.lacking,
+    )
 
 
 def _plain(member: Member) -> Member:
@@ -138,12 +146,16 @@ def _exposed(state: ServerState, names: Collection[str]) -> list[str]:
     return []
 
 
-def _obstacle(state: ServerState, names: Collection[str], quorum: int) -> str | None:
-    if len(names) < quorum:
+def _obstacle(state: ServerState, members: Sequence[Member], quorum: int) -> str | None:
+    if len(members) < quorum:
         return f"fewer than {quorum} hospitals are left"
-    if exposed := _exposed(state, names):
+    if exposed := _exposed(state, {member.name for member in members}):
         return (
             f"going on without {listed(exposed)} would change too few rows to hide a patient, "
             "in all or in one level"
         )
+    # One hospital could take its own part from a total, and be left with a few patients.
+    if sum(sorted(HANDFUL - member.rows_lacking for member in members)[:-1]) < HANDFUL:
+        small = listed(member.name for member in members if member.rows_lacking)
+        return f"{small} have too few rows, even together, to hide a patient from another hospital"
     return None

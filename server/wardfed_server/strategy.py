@@ -3,7 +3,8 @@
 FedAvg differs only in what hospitals compute, so this strategy runs the baseline too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -19,32 +20,32 @@ from wardfed_common.parcel import Parcel
 from wardfed_common.round_log import describe
 from wardfed_common.study import Study
 from wardfed_common.tree import Tree
-from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Notice, Standing, Sum, Terms, View
+from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Member, Sum, Terms, View
 from wardfed_server import course as courses
 from wardfed_server import ledger, membership
+from wardfed_server.admissions import Admissions, Standings
 from wardfed_server.attendance import Attendance
 from wardfed_server.course import Course
+from wardfed_server.membership import Review
 from wardfed_server.roster import LiveRoster
 
 FIRST_REMINDER = 2.0  # seconds
 
 
 class FedPD(Gathering):
-    def __init__(self, tree: Tree, kit: Kit, study: Study, course: Course, record: Path) -> None:
-        super().__init__(tree, kit, record.parent)
+    def __init__(self, tree: Tree, kit: Kit, study: Study, course: Course, folder: Path) -> None:
+        """`folder` is the study's."""
+        super().__init__(tree, kit, store.records_of(folder))
         self.course, self.roster = course, LiveRoster(kit)
-        self._study, self._record, self._lock = study, record, kit.lock_key()
+        self._study, self._lock = study, kit.lock_key()
+        self._record, self._ledger = courses.record_in(folder), folder / LEDGER
         self._coins = study.training.communicated()
+        self._admissions = Admissions(study, self.roster)
         self._attendance = Attendance(study.waiting, course.state.usual)
-        self._notices: dict[str, Notice] = {}
         self._started = monotonic()
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
         self._has_started = course.state.sums > 0
-        self._stuck: dict[str, tuple[str, int]] = {}
-        """Dropped though connected. It is a caller again once it restarts or answers."""
-        self._gone: dict[str, str] = {}
-        self._ledger = record.parent.parent / LEDGER
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         return sealed_sum.unlock(parts, described, self._lock)
@@ -57,14 +58,11 @@ class FedPD(Gathering):
         while self.course.ask.step != FINISH:
             self._follow_the_key()
             standings = self.tree.standings()
-            self._note_who_left(standings)
-            if self._awaits_the_start(standings):
-                following = None
-            elif self.course.ask.step == GATHER:
-                following = self._first_ask(standings)
-            else:
-                following = self._change(standings) or self._exchange()
-            if following:
+            left = self._admissions.let_go(self.course.state, standings)
+            if left != set(self.course.state.left):
+                self._save(courses.with_left(self.course, left))
+            self._has_started = self._has_started or self._may_start(standings)
+            if self._has_started and (following := self._change(standings) or self._exchange()):
                 self._save(following)
                 self._remind_at, self._paused = monotonic() + REMINDER, False
             else:
@@ -72,14 +70,14 @@ class FedPD(Gathering):
                 self.tree.wait()
 
     def terms(self) -> Terms:
-        terms = Terms(revoked=self.roster.now().revoked, notices=self._notices)
+        terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
         terms.MergeFrom(self.course.state.terms)
         terms.drop_after = self._study.waiting.drop_after
         return terms
 
     def _save(self, course: Course) -> None:
         course.state.usual.update(self._attendance.usual)
-        ledger.record(self.kit, self.course.state, course.state, self._gone)
+        ledger.record(self.kit, self.course.state, course.state, course.dropped)
         store.save(self._record, course.parcel)
         ledger.complete(self._ledger, course.state)
         self.course = course
@@ -92,95 +90,39 @@ class FedPD(Gathering):
             self._save(courses.with_left(anew, state.left))
             self.tree.announce(self.terms())
 
-    def _callers(self, standings: Mapping[str, Standing]) -> dict[str, Standing]:
-        """The hospitals that are connected, hold this study, and could be members."""
-        roster = self.roster.now()
-        outsiders = {self._study.analyst, *roster.analysts, *roster.revoked}
-        return {
-            name: each
-            for name, each in standings.items()
-            if not each.is_server
-            and name not in outsiders
-            and self._stuck.get(name) != (each.session, each.answered)
-            and (
-                each.state == Standing.PRESENT
-                or (each.state == Standing.WAITING and each.session in self._notices)
-            )
-        }
-
-    def _note_who_left(self, standings: Mapping[str, Standing]) -> None:
-        leaving = {name: each for name, each in standings.items() if each.state == Standing.LEFT}
-        left = {*self.course.state.left, *leaving} - self._callers(standings).keys()
-        if left != set(self.course.state.left):
-            self._save(courses.with_left(self.course, left))
-        self._notices |= {each.session: Notice(kind=Notice.RELEASE) for each in leaving.values()}
-
-    def _awaits_the_start(self, standings: Mapping[str, Standing]) -> bool:
+    def _may_start(self, standings: Standings) -> bool:
         """Each edition first waits for those on the roster who have never been members."""
         state, waiting = self.course.state, self._study.waiting
-        if self._has_started:
-            return False
+        callers = self._admissions.callers(standings)
         known = {member.name for each in state.counted for member in each.members}
-        known |= {member.name for member in state.ask.members}
-        callers = self._callers(standings)
-        missing = self.roster.now().hospitals.keys() - {
-            self._study.analyst,
-            *state.left,
-            *known,
-            *callers,
-        }
+        known |= {*callers, *(member.name for member in state.ask.members)}
+        missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
         late = monotonic() - self._started > waiting.start_after
-        if missing and not (late and len(known | callers.keys()) >= waiting.quorum):
+        if missing and not (late and len(known) >= waiting.quorum):
             self.tree.view = View(server=self.tree.server, doing="start", waiting_for=missing)
             self._remind(f"{len(callers)} hospitals are here; waiting for {listed(missing)}")
-            return True
+            return False
         if missing:
             log.warning(f"starting without {listed(missing)}, who may join later")
-        self._has_started = True
-        return False
+        return True
 
-    def _first_ask(self, standings: Mapping[str, Standing]) -> Course:
-        waiting, callers = self._study.waiting, self._callers(standings)
-        members = [membership.member_of(callers[name]) for name in sorted(callers)]
-        if len(members) < waiting.quorum:
-            cause = f"fewer than {waiting.quorum} hospitals are left"
-            return courses.ended(self.course, members, cause, failed=True)
-        if reason := membership.lopsided(members):
-            return courses.ended(self.course, members, reason, failed=True)
-        widths = {each.rows.width: name for name, each in sorted(callers.items())}
-        if len(widths) > 1:
-            sizes = ", ".join(f"{width} at {name}" for width, name in widths.items())
-            cause = f"the hospitals' models differ in their number of values: {sizes}"
-            return courses.ended(self.course, members, cause, failed=True)
-        return courses.set_up(self.course, members, *widths)
-
-    def _change(self, standings: Mapping[str, Standing]) -> Course | None:
-        """A new set-up, or an ending, if the members or their rows have changed."""
+    def _change(self, standings: Standings) -> Course | None:
+        """A set-up, or an ending, at the start and when the members or their rows have changed."""
         state, ask, now = self.course.state, self.course.ask, monotonic()
-        self._attendance.observe(ask, standings, self.answered(ask), now)
-        silence = f"it has not answered for {self._study.waiting.drop_after:g} s"
-        self._gone = gone = dict.fromkeys(self._attendance.overdue(now), silence)
-        self._stuck |= {n: (s.session, s.answered) for n, s in standings.items() if n in gone}
-        gone |= dict.fromkeys(state.left, "it has left the study")
-        gone |= dict.fromkeys(self.roster.now().revoked, "its kit has been revoked")
-        callers = self._callers(standings)
-        review = membership.review(state, callers, gone, self._study.waiting.quorum)
-        # A notice outlives the connection that it ends, so that a retry gets the same answer.
-        absent = {each.session for name, each in standings.items() if name not in callers}
-        self._notices = {s: n for s, n in self._notices.items() if s in absent} | review.notices
-        if membership.same(review.members, ask.members):
-            return None
-        before = {member.name: member for member in ask.members}
-        for name in sorted(before.keys() & gone.keys()):
-            log.warning(f"dropped {name}: {gone[name]}")
+        if ask.step == GATHER:
+            callers = self._admissions.callers(standings)
+            review = membership.first_review(callers, self._study.waiting.quorum)
+        else:
+            self._attendance.observe(ask, standings, self.answered(ask), now)
+            review = self._admissions.review(state, standings, self._attendance.overdue(now))
+            if membership.same(review.members, ask.members):
+                return None
+            _log_change(ask.members, review)
         if review.obstacle:
-            return courses.ended(self.course, review.members, review.obstacle, failed=False)
-        for member in review.members:
-            if member.name not in before:
-                log.info(f"{member.name} becomes a member of the study")
-            elif member.rows_id != before[member.name].rows_id:
-                log.info(f"{member.name} has new rows")
-        return courses.set_up(self.course, review.members, state.width)
+            following = courses.ended(self.course, review.members, review.obstacle, failed=False)
+        else:
+            following = courses.set_up(self.course, review.members, review.width)
+        return replace(following, dropped=review.dropped)
 
     def _exchange(self) -> Course | None:
         ask, missed = self.course.ask, self._attendance.missed()
@@ -221,3 +163,14 @@ class FedPD(Gathering):
         if monotonic() >= self._remind_at:
             self._remind_at = monotonic() + REMINDER
             log.info(text)
+
+
+def _log_change(members: Sequence[Member], review: Review) -> None:
+    for name, reason in review.dropped.items():
+        log.warning(f"dropped {name}: {reason}")
+    before = {member.name: member.rows_id for member in members}
+    for member in [] if review.obstacle else review.members:
+        if member.name not in before:
+            log.info(f"{member.name} becomes a member of the study")
+        elif member.rows_id != before[member.name]:
+            log.info(f"{member.name} has new rows")

@@ -31,18 +31,14 @@ class Plan:
     folder: Path
     course: Course
 
-    @property
-    def record(self) -> Path:
-        return _record(self.folder)
-
 
 def plan_study(kit: Kit, study_file: Path, state: Path) -> Plan:
     study, roster = read_study(study_file), kit.roster()
     check_roster(study, roster)
     settings, folder = fingerprints(study, study_file), state / study.name
-    saved = store.load_first(_record(folder))
+    saved = store.load_first(courses.record_in(folder))
     if saved is None and (folder / summary.FILE).exists():
-        raise store.Damaged(_record(folder), "is missing")
+        raise store.Damaged(courses.record_in(folder), "is missing")
     course = Course.of(saved) if saved else None
     if course is None or (course.ask.exchange == 0 and not _is_of(course, study, settings, roster)):
         return Plan(kit, study, folder, courses.begin(study, settings, roster.key_id))
@@ -72,7 +68,7 @@ def run_study(tree: Tree, plan: Plan) -> str | None:
         log.info(f"the study {study.name} has already finished: serving its result again")
     else:
         log.info(f"{'resuming' if plan.course.state.sums else 'starting'} the study {study.name}")
-    strategy = FedPD(tree, plan.kit, study, plan.course, plan.record)
+    strategy = FedPD(tree, plan.kit, study, plan.course, plan.folder)
     strategy.train()
 
     ending = strategy.course.ask.ending
@@ -92,7 +88,7 @@ def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
     if study.analyst in routes:
         ask.members.append(Member(name=study.analyst, route=routes[study.analyst]))
     parcel = Parcel(ask.SerializeToString(), course.totals)
-    farewell = Farewell(tree, plan.record.parent, parcel, study.waiting.drop_after)
+    farewell = Farewell(tree, strategy.folder, parcel, study.waiting.drop_after)
     written = None
     while True:
         terms = strategy.terms()
@@ -108,10 +104,6 @@ def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
         if over:
             return farewell
         tree.wait()
-
-
-def _record(folder: Path) -> Path:
-    return store.records_of(folder) / "server"
 
 
 def _is_of(course: Course, study: Study, settings: Mapping[str, bytes], roster: Roster) -> bool:

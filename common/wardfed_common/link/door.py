@@ -66,9 +66,11 @@ class _Visit(socketserver.BaseRequestHandler):
 
     def handle(self) -> None:
         if self.server.room.acquire(blocking=False):
-            with suppress(OSError):
-                self._pass_through(self.request)
-            self.server.room.release()
+            try:
+                with suppress(OSError):
+                    self._pass_through(self.request)
+            finally:
+                self.server.room.release()
 
     def _pass_through(self, outer: socket.socket) -> None:
         outer.settimeout(HANDSHAKE_SECONDS)

@@ -1,0 +1,55 @@
+"""Who is calling, who has left, and what each hospital that is kept out is told."""
+
+from collections.abc import Collection, Mapping
+
+from wardfed_common.study import Study
+from wardfed_common.wire_pb2 import Notice, ServerState, Standing
+from wardfed_server import membership
+from wardfed_server.membership import Review
+from wardfed_server.roster import LiveRoster
+
+Standings = Mapping[str, Standing]
+
+
+class Admissions:
+    def __init__(self, study: Study, roster: LiveRoster) -> None:
+        self.notices: dict[str, Notice] = {}
+        """By session."""
+        self._study, self._roster = study, roster
+        self._stuck: dict[str, tuple[str, int]] = {}
+        """Dropped though connected. It is a caller again once it restarts or answers."""
+
+    def callers(self, standings: Standings) -> Standings:
+        """The hospitals that are connected, hold this study, and could be members."""
+        roster = self._roster.now()
+        outsiders = {self._study.analyst, *roster.analysts, *roster.revoked}
+        return {
+            name: each
+            for name, each in standings.items()
+            if not each.is_server
+            and name not in outsiders
+            and self._stuck.get(name) != (each.session, each.answered)
+            and (
+                each.state == Standing.PRESENT
+                or (each.state == Standing.WAITING and each.session in self.notices)
+            )
+        }
+
+    def let_go(self, state: ServerState, standings: Standings) -> set[str]:
+        """Releases those who are leaving, and gives all who have left and not come back."""
+        leaving = {name: each for name, each in standings.items() if each.state == Standing.LEFT}
+        self.notices |= {each.session: Notice(kind=Notice.RELEASE) for each in leaving.values()}
+        return {*state.left, *leaving} - self.callers(standings).keys()
+
+    def review(self, state: ServerState, standings: Standings, overdue: Collection[str]) -> Review:
+        waiting = self._study.waiting
+        self._stuck |= {n: (s.session, s.answered) for n, s in standings.items() if n in overdue}
+        gone = dict.fromkeys(overdue, f"it has not answered for {waiting.drop_after:g} s")
+        gone |= dict.fromkeys(state.left, "it has left the study")
+        gone |= dict.fromkeys(self._roster.now().revoked, "its kit has been revoked")
+        callers = self.callers(standings)
+        review = membership.review(state, callers, gone, waiting.quorum)
+        # A notice outlives the connection that it ends, so that a retry gets the same answer.
+        absent = {each.session for name, each in standings.items() if name not in callers}
+        self.notices = {s: n for s, n in self.notices.items() if s in absent} | review.notices
+        return review

@@ -7,6 +7,7 @@ from wardfed_common.consent import differing, fingerprints
 from wardfed_common.errors import WardfedError
 from wardfed_common.study import read_study
 from wardfed_deploy.federation import read_federation
+from wardfed_deploy.simulation_data import find_inputs
 
 HEAD = 'name = "s"\n[model]\nkind = "custom"\nfactory = "f.py:build"\n'
 CODE = 'def build(data):\n    text = """a # b\n\n"""\n    return 1\n'
@@ -76,6 +77,36 @@ def test_a_bad_federation_is_refused_by_name(tmp_path, text, named):
     (tmp_path / "f.toml").write_text(f'name = "f"\n[server]\naddress = "s:1"\n{text}\n')
     with pytest.raises(WardfedError, match=named):
         read_federation(tmp_path / "f.toml")
+
+
+def test_each_file_of_a_simulation_goes_to_one_hospital_in_any_letter_case(tmp_path):
+    files = ["Oslo.CSV", "old.oslo.csv", "OSLO.Policy.toml", "processed.john.data"]
+    for name in (*files, "processed.john.columns.toml"):
+        (tmp_path / name).touch()
+    (tmp_path / "st.john").mkdir()
+    assert find_inputs(["oslo", "john", "st.john"], tmp_path) == {
+        "oslo": {"--data": tmp_path / "Oslo.CSV", "--policy": tmp_path / "OSLO.Policy.toml"},
+        "john": {
+            "--data": tmp_path / "processed.john.data",
+            "--columns": tmp_path / "processed.john.columns.toml",
+        },
+        "st.john": {"--data": tmp_path / "st.john"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        (["st.john.csv"], "john needs one file .* and has nothing"),
+        (["st.john.csv", "john.csv", "John.xlsx"], "has John.xlsx and john.csv"),
+        (["st.john.csv", "john.csv", "a.john.policy.toml", "b.john.policy.toml"], "policy.toml, "),
+    ],
+)
+def test_a_simulation_does_not_guess_between_files(tmp_path, files, named):
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(WardfedError, match=named):
+        find_inputs(["st.john", "john"], tmp_path)
 
 
 def prints(folder, study, code=CODE):

@@ -23,6 +23,7 @@ from wardfed_common.fixed_point import Floats, Values, Vector
 from wardfed_common.study import Study, Training
 
 Arrays = Mapping[str, NDArray[Any]]
+Keys = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class Cohort(Protocol):
     """One hospital's rows, read and checked, before anything is shared."""
 
     @property
-    def row_keys(self) -> NDArray[np.uint64]:
+    def row_keys(self) -> Keys:
         """A hash of each row in use, stable across runs and versions. It never leaves."""
 
     @property

@@ -14,7 +14,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from wardfed_client.averaging import LARGEST_WIDE_MODEL
-from wardfed_client.contract import Census, Cohort, Outcome, Progress, Site
+from wardfed_client.contract import Census, Cohort, Keys, Outcome, Progress, Site
 from wardfed_client.gradient_method import GradientMethod
 from wardfed_common.errors import WardfedError
 from wardfed_common.factory import factory_of
@@ -41,7 +41,7 @@ class Custom:
     smallest_change = SMALLEST_CHANGE
 
     @property
-    def row_keys(self) -> NDArray[np.uint64]:
+    def row_keys(self) -> Keys:
         """A factory shows only how many rows it has, so that is all a change is judged by."""
         return np.arange(self.rows, dtype=np.uint64)
 

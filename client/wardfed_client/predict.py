@@ -1,7 +1,6 @@
 """Applies a saved model to new data."""
 
 import json
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +14,8 @@ from wardfed_client.tables.rows import Columns, read_features
 from wardfed_client.tables.terms import terms_of
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
+from wardfed_common.logs import log
 from wardfed_common.names import listed
-
-log = logging.getLogger("wardfed")
 
 
 def predict(

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Cohort, Grouped
+from wardfed_client.contract import Cohort, Grouped, Keys
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
@@ -20,7 +20,6 @@ from wardfed_common.study import HANDFUL, Study
 from wardfed_common.study_model import TABLE_KINDS
 from wardfed_common.wire_pb2 import Rows
 
-Keys = NDArray[np.uint64]
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -119,9 +118,14 @@ def _counted(folder: Path) -> list[tuple[Keys, Vector]]:
 
 
 def _distinct(keys: Keys) -> Keys:
-    """Numbers the copies of equal rows, so that two patients who look alike count as two."""
+    """Two patients who look alike count as two."""
+    return keys + copy_numbers(keys) * _ODD
+
+
+def copy_numbers(keys: Keys) -> Keys:
+    """For each key, how many equal ones come before it."""
     order = np.argsort(keys, kind="stable")
     ranked = keys[order]
-    copy = np.empty(len(keys), np.uint64)
-    copy[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
-    return keys + copy * _ODD
+    numbers = np.empty(len(keys), np.uint64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
+    return numbers

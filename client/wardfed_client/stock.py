@@ -32,7 +32,8 @@ def _opened(context: Context) -> Iterator[Hospital]:
     try:
         paths = {key: Path(str(value)) for key, value in context.node_config.items()}
         kit, study = read_kit(paths["kit"], Role.HOSPITAL), paths["study"]
-        site = Site(kit.name, read_study(study), study, paths.get("data"), paths.get("columns"))
+        columns = paths.get("columns") or kit.columns()
+        site = Site(kit.name, read_study(study), study, paths.get("data"), columns)
         start_logging(kit.name)
         with store.claimed(paths["state"]):
             yield Hospital(kit, site, paths["state"])

@@ -1,7 +1,7 @@
 """Names of nodes, federations and studies. They become folders, certificates and containers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 SERVER = "server"
 DEEPEST_TREE = 32  # local servers above one hospital
@@ -26,3 +26,8 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     ordered = sorted(names)
     more = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + more
+
+
+def quoted(texts: Sequence[str], most: int = 30) -> str:
+    """Users' own names or codes for a message, in their order."""
+    return ", ".join(repr(text[:40]) for text in texts[:most]) + ", …" * (len(texts) > most)

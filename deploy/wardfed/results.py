@@ -61,7 +61,7 @@ def simulate(
             _place(hospital, table, data)
         server = {"address": "localhost:9400", "hospitals": [*hospitals], "analysts": analysts}
         federation = _write(scratch / "federation.toml", {"name": "simulation", "server": server})
-        written = settings.model_dump(mode="json", exclude_defaults=True)
+        written = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         summary = simulation.simulate(
             federation,
             _write(scratch / "study.toml", written),

@@ -20,10 +20,10 @@ from wardfed_deploy.containers import COMMANDS
 from wardfed_deploy.federation import Node, read_federation
 from wardfed_deploy.processes import OnLine, run_nodes
 from wardfed_deploy.provision import provision
+from wardfed_deploy.simulation_data import Inputs, find_inputs
 from wardfed_server.study_run import plan_study
 
 KITS = ".kits"
-_BESIDE = {"--columns": ".columns.toml", "--policy": ".policy.toml"}
 
 
 def simulate(
@@ -42,17 +42,17 @@ def simulate(
     settings, members = read_study(study), read_federation(federation)
     check_kind(settings.model.kind)
     nodes = _taking_part(members.nodes(), settings)
-    inputs = _inputs(nodes, settings, data)
+    hospitals = [node.name for node in nodes if node.identity.role == Role.HOSPITAL]
+    inputs = find_inputs([name for name in hospitals if name != settings.analyst], data)
     with store.claimed(out), ExitStack() as stack:
         provision(members, out / KITS)
         _clear_a_failure(out, settings, nodes)
         plan_study(read_kit(out / KITS / SERVER), study, out / SERVER)
         _check_same_data(out, settings, inputs)
         addresses = {node.name: stack.enter_context(_free_port()) for node in nodes if node.address}
-        commands = {
-            n.name: _command(n, study, out, addresses) + inputs.get(n.name, []) for n in nodes
-        }
-        hospitals = list(inputs)
+        commands = {node.name: _command(node, study, out, addresses) for node in nodes}
+        for name, files in inputs.items():
+            commands[name] += [str(part) for pair in files.items() for part in pair]
         groups = [[name] for name in addresses]
         groups += [hospitals[at : at + per_process] for at in range(0, len(hospitals), per_process)]
         run_nodes([{name: commands[name] for name in group} for group in groups], out, on_line)
@@ -76,12 +76,12 @@ def _clear_a_failure(out: Path, study: Study, nodes: Sequence[Node]) -> None:
             shutil.rmtree(out / node.name / study.name, ignore_errors=True)
 
 
-def _check_same_data(out: Path, study: Study, inputs: dict[str, list[str]]) -> None:
+def _check_same_data(out: Path, study: Study, inputs: dict[str, Inputs]) -> None:
     """A finished study only serves its result again, which would be wrong for other data."""
     digest = hashlib.sha256()
-    for name, options in inputs.items():
+    for name, files in inputs.items():
         digest.update(name.encode())
-        for path in map(Path, options[1::2]):
+        for path in files.values():
             for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
                 if file.is_file():
                     with file.open("rb") as opened:
@@ -101,31 +101,6 @@ def _taking_part(nodes: Sequence[Node], study: Study) -> list[Node]:
     wanted = [n for n in nodes if not n.address and (not n.is_analyst or n.name == study.analyst)]
     above = {SERVER, *(server for node in wanted for server in node.route)}
     return [node for node in nodes if node.name in above] + wanted
-
-
-def _inputs(nodes: Sequence[Node], study: Study, folder: Path) -> dict[str, list[str]]:
-    """Each hospital's --data, --columns and --policy."""
-    if not folder.is_dir():
-        raise WardfedError(f"--data: {folder} is not a folder")
-    entries = sorted(e for e in folder.iterdir() if not e.name.endswith((*_BESIDE.values(),)))
-    inputs: dict[str, list[str]] = {}
-    for name in (node.name for node in nodes if node.identity.role == Role.HOSPITAL):
-        inputs[name] = []
-        if name == study.analyst:
-            continue
-        found = [e for e in entries if name in (e.name, e.stem)]
-        found = found or [e for e in entries if f".{e.stem}".lower().endswith(f".{name.lower()}")]
-        if len(found) != 1:
-            there = " and ".join(each.name for each in found) or "nothing"
-            raise WardfedError(
-                f"{name} needs one file {folder / name}.<ext>, or a folder {folder / name}/, "
-                f"and has {there}"
-            )
-        inputs[name] += ["--data", str(found[0])]
-        for flag, ending in _BESIDE.items():
-            if (file := folder / f"{name}{ending}").exists():
-                inputs[name] += [flag, str(file)]
-    return inputs
 
 
 def _free_port() -> socket.socket:

@@ -10,7 +10,7 @@ from table_studies import patients, run_study
 import harness
 from wardfed_common.errors import WardfedError
 from wardfed_common.study import read_study
-from wardfed_deploy.draft import draft_study
+from wardfed_deploy.draft.study import draft_study
 
 ROWS = 1200
 RANDOM = np.random.default_rng(0)

@@ -63,6 +63,17 @@ def test_from_python_with_an_analyst(tmp_path):
     ]
 
 
+def test_from_python_a_private_study_runs_the_rounds_that_it_names(tmp_path):
+    study = {
+        "name": "trial",
+        "data": FEATURES | OUTCOMES["logistic"],
+        "model": {"kind": "logistic"},
+        "training": {"rounds": 200, "batch_size": None},  # the default of a study without privacy
+        "privacy": {"epsilon": 3, "delta": 1e-5, "bounds": {"age": [20, 100], "dose": [0, 12]}},
+    }
+    assert wardfed.simulate(study, patients(sizes=[60] * 3), tmp_path).exchanges == 202
+
+
 def test_separation_ends_the_study_by_name_and_without_a_model(tmp_path):
     frames = {n: f.with_columns(dose=(pl.col("ill") == "yes") * 3) for n, f in patients().items()}
     study = {

@@ -7,7 +7,7 @@ from table_studies import patient_study, patients, run_study
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.study import read_study
-from wardfed_deploy.draft import draft_study
+from wardfed_deploy.draft.study import draft_study
 
 
 @pytest.mark.parametrize(

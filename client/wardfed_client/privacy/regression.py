@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wardfed_client.contract import Arrays, Census, Outcome, Progress, Site
+from wardfed_client.contract import Arrays, Census, Keys, Outcome, Progress, Site
 from wardfed_client.privacy import descent, scales
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.descent import Descent
@@ -24,7 +24,6 @@ from wardfed_client.tables.cohort import TableCohort, read_table_cohort
 from wardfed_client.tables.glm import Sample, predictors
 from wardfed_client.tables.model_file import write_model
 from wardfed_client.tables.plan import Plan
-from wardfed_client.tables.row_keys import Keys
 from wardfed_client.tables.rows import Mask, Rows
 from wardfed_client.tables.terms import outputs_of
 from wardfed_common.errors import StudyError, WardfedError

@@ -12,7 +12,7 @@ from wardfed_client.privacy.scoring import Score
 from wardfed_client.report.figures import NAMES, number
 from wardfed_client.report.page import Report, Section, Table, render
 from wardfed_client.report.spreadsheet import as_csv
-from wardfed_client.tables.inference import INTERCEPT, in_original_units
+from wardfed_client.tables.inference import INTERCEPT, in_original_units, outcomes_of
 from wardfed_client.tables.plan import Plan
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study import Study
@@ -31,7 +31,7 @@ def coefficient_section(folder: Path, plan: Plan, coefficients: Vector) -> Secti
     """Also writes coefficients.csv."""
     estimates = in_original_units(plan, coefficients, with_intercept=True)
     terms = [INTERCEPT, *(term.name for term in plan.terms)]
-    outcomes = [*plan.data.classes][1:] if plan.data.classes else [plan.data.label]
+    outcomes = outcomes_of(plan)
     columns = {"term": terms * len(outcomes), "outcome": np.repeat(outcomes, len(terms))}
     frame = pl.DataFrame(columns | {"estimate": estimates.ravel()})
     header = ["", "Coefficient"]

@@ -6,6 +6,7 @@ from math import ceil, floor, isfinite, log10
 
 import numpy as np
 
+from wardfed_client.report.figures import round_step
 from wardfed_common.fixed_point import Vector
 
 COLOURS = 6  # the page's style has this many, each with its own dashes
@@ -79,9 +80,7 @@ class Estimate:
 
 
 def linear_axis(title: str, low: float, high: float, finest: float = 0.0) -> Axis:
-    least = max((high - low) / 6, finest) or max(abs(high) / 10, 0.1)
-    unit = 10.0 ** floor(log10(least))
-    step = next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= least)
+    step = round_step(max((high - low) / 6, finest) or max(abs(high) / 10, 0.1))
     first = floor(low / step)
     return Axis(title, [step * k for k in range(first, max(ceil(high / step), first + 1) + 1)])
 

@@ -6,12 +6,12 @@ from math import ceil
 
 import numpy as np
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.tables import safeguards, summary
 from wardfed_client.tables.blocks import Blocks, pack, unpack
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.problem import TableProblem
-from wardfed_client.tables.row_keys import Keys, held_out, row_keys
+from wardfed_client.tables.row_keys import held_out, row_keys
 from wardfed_client.tables.rows import Mask, Rows, no_rows, read_rows
 from wardfed_client.tables.terms import Term, outputs_of, terms_of
 from wardfed_common.errors import WardfedError

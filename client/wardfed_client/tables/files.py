@@ -2,7 +2,6 @@
 
 import csv
 import io
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +14,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+from wardfed_common.names import quoted
 from wardfed_common.study_model import folded
-
-log = logging.getLogger("wardfed")
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
@@ -202,7 +201,7 @@ def _read_workbook(
 ) -> tuple[_Header, pl.DataFrame]:
     book = fastexcel.read_excel(path)
     if sheet is not None and sheet not in book.sheet_names:
-        raise WardfedError(f"{path} has no sheet {sheet!r}, only {_some(book.sheet_names)}")
+        raise WardfedError(f"{path} has no sheet {sheet!r}, only {quoted(book.sheet_names)}")
     sheets = {
         name: _load(book, name, "string") for name in ([sheet] if sheet else book.sheet_names)
     }
@@ -214,7 +213,7 @@ def _read_workbook(
     best, *others = (name for name, header in headers.items() if header.matches == most)
     if others and wanted and most >= len(wanted):
         raise WardfedError(
-            f"{path}: the sheets {_some([best, *others])} all have the study's columns. Say which "
+            f"{path}: the sheets {quoted([best, *others])} all have the study's columns. Say which "
             f'to read with sheet = "{best}" in a columns file'
         )
     body = _with_exact_numbers(book, best, sheets[best])
@@ -268,12 +267,12 @@ def _places(path: Path, header: Sequence[str], wanted: Mapping[str, str]) -> dic
         raise WardfedError(f"{path} has no table in its first {HEADER_WITHIN} rows")
     if absent := [name for name in wanted.values() if folded(name) not in found]:
         raise WardfedError(
-            f"{path} has no column {_some(absent)}. Its {len(header)} columns start with "
-            f"{_some(header)}. A columns file (--columns) maps this hospital's names to the "
+            f"{path} has no column {quoted(absent)}. Its {len(header)} columns start with "
+            f"{quoted(header, 12)}. A columns file (--columns) maps this hospital's names to the "
             "study's, or names every column of a file that has no header"
         )
     if twice := [name for name in wanted.values() if found.count(folded(name)) > 1]:
-        raise WardfedError(f"{path} has more than one column {_some(twice)}: rename or remove one")
+        raise WardfedError(f"{path} has more than one column {quoted(twice)}: rename or remove one")
     return {column: found.index(folded(name)) for column, name in wanted.items()}
 
 
@@ -295,7 +294,3 @@ def _has_value(cells: pl.Series) -> NDArray[np.bool_]:
     if cells.dtype == pl.String:
         return (cells.str.strip_chars(" \t\r\xa0\x1a") != "").fill_null(False).to_numpy()
     return cells.is_not_null().to_numpy()
-
-
-def _some(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:most]) + ", …" * (len(names) > most)

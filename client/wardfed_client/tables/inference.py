@@ -109,7 +109,7 @@ def coefficient_table(
     names = plan.shared_terms[: estimates.shape[1]]
     table = [
         Coefficient(name or INTERCEPT, outcome, estimate, error, degrees, name is None)
-        for outcome, row, row_errors in zip(outcomes(plan), estimates, errors, strict=True)
+        for outcome, row, row_errors in zip(outcomes_of(plan), estimates, errors, strict=True)
         for name, estimate, error in zip(names, row, row_errors, strict=True)
     ]
     if sums is not None and plan.model.hospital_intercepts:
@@ -127,11 +127,11 @@ def intercept_rows(
     name = f"(intercept of {hospital})"
     return [
         Coefficient(name, outcome, estimate, np.sqrt(factor * variance), _degrees(plan), True)
-        for outcome, (_, estimate, variance) in zip(outcomes(plan), slot.T, strict=True)
+        for outcome, (_, estimate, variance) in zip(outcomes_of(plan), slot.T, strict=True)
     ]
 
 
-def outcomes(plan: Plan) -> list[str]:
+def outcomes_of(plan: Plan) -> list[str]:
     classes = plan.data.classes
     return [*classes][1:] if plan.model.kind == "logistic" and classes else [plan.data.label]
 

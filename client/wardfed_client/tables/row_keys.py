@@ -3,11 +3,11 @@
 import hashlib
 
 import numpy as np
-from numpy.typing import NDArray
 
+from wardfed_client.contract import Keys
+from wardfed_client.row_record import copy_numbers
 from wardfed_client.tables.rows import Mask, Rows
 
-Keys = NDArray[np.uint64]
 _BLOCK = 1 << 15  # rows that stay in the processor's cache
 
 
@@ -20,10 +20,7 @@ def row_keys(rows: Rows) -> Keys:
         for values in columns:
             block ^= (values[start : start + _BLOCK] + 0.0).view(np.uint64)  # −0 becomes 0
             _mix(block)
-    order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    keys[order] += (np.arange(len(keys)) - np.searchsorted(ordered, ordered)).astype(np.uint64)
-    return _mix(keys)
+    return _mix(keys + copy_numbers(keys))
 
 
 def held_out(keys: Keys, share: float, seed: int, hospital: str) -> Mask:

@@ -1,6 +1,5 @@
 """A hospital's eligible rows: read, kept by the study's conditions, and complete."""
 
-import logging
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +14,8 @@ from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames, read_own_names
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
+from wardfed_common.logs import log
 from wardfed_common.study_model import EVERY_COLUMN, Data, codes_of, folded, folded_code
-
-log = logging.getLogger("wardfed")
 
 Mask = NDArray[np.bool_]
 Columns = Mapping[str, Vector]

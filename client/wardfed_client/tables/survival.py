@@ -1,11 +1,12 @@
 """Kaplan-Meier counts on a time grid, and Grambsch and Therneau's test of proportional hazards."""
 
 from dataclasses import dataclass
-from math import ceil, floor, log10, sqrt
+from math import ceil, sqrt
 
 import numpy as np
 from scipy.special import chdtrc
 
+from wardfed_client.report.figures import round_step
 from wardfed_client.tables import cox
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.glm import Sample
@@ -36,9 +37,7 @@ def time_grid(plan: Plan) -> Vector:
     mean, variance = mean_and_variance(plan.first, str(data.time))
     end = mean + 2 * sqrt(variance) or 1.0
     events = level_counts(plan.first, data.label)[1] / len(group_names(plan))
-    least = end / min(_MOST_INTERVALS, max(2, events // (2 * data.smallest_count)))
-    unit = 10.0 ** floor(log10(least))
-    step = next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= least)
+    step = round_step(end / min(_MOST_INTERVALS, max(2, events // (2 * data.smallest_count))))
     return step * np.arange(1.0, ceil(end / step) + 1)
 
 

@@ -85,7 +85,7 @@ def init(
     columns: options.Columns = None,
 ) -> None:
     """Print a draft study file for a table."""
-    from wardfed_deploy.draft import draft_study
+    from wardfed_deploy.draft.study import draft_study
 
     lists = {"event": event, "unknown": unknown, "features": features, "without": without}
     items = {

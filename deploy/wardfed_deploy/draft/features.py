@@ -7,7 +7,7 @@ import numpy as np
 
 from wardfed_client.tables.rows import Mask
 from wardfed_common.study_model import Data
-from wardfed_deploy.draft_columns import Column
+from wardfed_deploy.draft.columns import Column
 
 SMALLEST_COUNT = Data().smallest_count
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from wardfed_common.fixed_point import Vector
-from wardfed_deploy.draft_columns import Column
+from wardfed_deploy.draft.columns import Column
 
 _NUMBER = r"[\W_]*(no|nr|num|number|code|id)\.?"
 _SITE = re.compile(

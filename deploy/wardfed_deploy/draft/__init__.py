@@ -1,0 +1,1 @@
+"""`wardfed init`: columns → doubts, features → study → text."""

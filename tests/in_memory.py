@@ -14,7 +14,7 @@ from wardfed_common import flower
 from wardfed_common.consent import admit
 from wardfed_common.kit import read_kit
 from wardfed_common.study import read_study
-from wardfed_common.tree import STATE_AFTER, Bell, Tree, node_id
+from wardfed_common.tree import Bell, Tree, node_id, standing_after
 from wardfed_common.wire_pb2 import Ask, Standing
 from wardfed_deploy.federation import read_federation
 from wardfed_deploy.provision import provision
@@ -84,8 +84,8 @@ class InMemory(Tree):
             return
         hello, hospital = self._hellos[name], self.hospitals[name]
         verdict = admit("server", hospital.kit.identity, hello, self.terms)
-        standing = Standing(name=name, session=hello.session, rows=hello.rows, reason=verdict.text)
-        standing.state, standing.answered = STATE_AFTER[verdict.kind], before.answered
+        standing = standing_after(name, hello, verdict)
+        standing.answered = before.answered
         standing.activity = before.activity + (standing.state != before.state)
         if standing.state == Standing.PRESENT and node_id(name) in self._letters:
             id_, message = self._letters.pop(node_id(name))

@@ -20,7 +20,8 @@ STUDY = {"rounds": 2, "batch_size": 4}
 
 @pytest.fixture
 def stock(federation):
-    net = federation(FLAT, **STUDY)
+    net = federation({"server": [*"abcd"]}, **STUDY)
+    (net.kits / "d/policy.toml").write_text("privacy_required = true\n")
     yield net
     for process in net.everything:  # each starts processes of its own
         if process.popen.poll() is None:
@@ -60,12 +61,12 @@ def behind_nginx(net, superlink):
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
-def test_the_stock_runtime_gives_the_same_bits(stock, federation):
+def test_the_stock_runtime_gives_the_same_bits_and_lets_a_hospital_decline(stock, federation):
     net, address = stock, stock.free_address()
     command = [BIN / "flower-superlink", "--insecure", "--port", address.split(":")[1]]
     net.spawn(command, environment(net, "server")).says("Uvicorn running|startup complete")
     through_proxy = behind_nginx(net, address)
-    for name in "abc":
+    for name in net.hospitals:
         paths = {"kit": net.kits / name, "study": net.study, "state": net.folder / name}
         config = " ".join(
             f'{k}="{v}"' for k, v in (paths | {"data": net.data / f"{name}.json"}).items()
@@ -84,7 +85,9 @@ def test_the_stock_runtime_gives_the_same_bits(stock, federation):
     (home / "config.toml").write_text(f'[superlink.ward]\naddress = "{address}"\ninsecure = true\n')
     config = f'kit="{net.kits / "server"}" study="{net.study}" state="{net.folder / "server"}"'
     command = [BIN / "flwr", "run", APP, "ward", "--stream", "--run-config", config]
-    net.spawn(command, environment(net, "operator")).says("wrote .*summary.json", patience=500)
+    operator = net.spawn(command, environment(net, "operator"))
+    operator.says(r"d declined or left the study: its policy requires \[privacy\]", patience=500)
+    operator.says("wrote .*summary.json", patience=500)
 
     default = federation(FLAT, **STUDY)
     default.start_all()

@@ -11,7 +11,6 @@ from flwr.clientapp import ClientApp
 
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital, introduction
-from wardfed_client.policy import Declined
 from wardfed_common import flower, store
 from wardfed_common.errors import WardfedError
 from wardfed_common.farewell import PARTING
@@ -20,6 +19,7 @@ from wardfed_common.link.dial import route_up
 from wardfed_common.link.uplink import Refused, Uplink
 from wardfed_common.logs import log
 from wardfed_common.tree import Bell
+from wardfed_common.wire_pb2 import Hello
 
 FAILURE = "it met an error, which its own log names"
 """All that servers hear: the error itself could quote a patient's values."""
@@ -52,11 +52,12 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
         hospital = Hospital(kit, site, state)
         had_finished = hospital.journal.finished
         if not (had_finished and hospital.journal.state.released):
-            try:
-                _take_part(hospital, connect)
-            except Declined as refusal:
-                log.warning(f"declining the study {site.study.name}: {refusal}")
-                leave(kit, site, str(refusal), connect)
+            with _TURN:
+                hello = hospital.hello()
+            if hello.HasField("leaving"):
+                leave(kit, site, hello.leaving, connect)
+            else:
+                _take_part(hospital, hello, connect)
     if not hospital.journal.finished:
         return
     if failure := hospital.journal.state.confirmation.failure:
@@ -73,12 +74,9 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
         log.info(f"the study {site.study.name} has finished: its result is in {hospital.folder}")
 
 
-def _take_part(hospital: Hospital, connect: str | None) -> None:
+def _take_part(hospital: Hospital, hello: Hello, connect: str | None) -> None:
     app, context, bell = client_app(lambda _: nullcontext(hospital)), flower.own_context(), Bell()
-    route = route_up(hospital.kit, connect)
-    with _TURN:
-        hello = hospital.hello()
-    with Uplink(route, hello, None, bell) as uplink:
+    with Uplink(route_up(hospital.kit, connect), hello, None, bell) as uplink:
         leave_at = monotonic() + PARTING
         try:
             while not uplink.released and not (

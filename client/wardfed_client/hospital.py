@@ -80,7 +80,12 @@ class Hospital:
         return row_record.describe(self.cohort, self.site.study, self._records, tag)
 
     def hello(self) -> Hello:
-        hello = Hello(rows=None if self.journal.finished else self._rows)
+        """With its rows, or with the reason why its policy declines the study."""
+        try:
+            hello = Hello(rows=None if self.journal.finished else self._rows)
+        except policy.Declined as refusal:
+            log.warning(f"declining the study {self.site.study.name}: {refusal}")
+            hello = Hello(leaving=str(refusal))
         hello.MergeFrom(self._hello)
         return hello
 

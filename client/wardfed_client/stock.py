@@ -14,7 +14,6 @@ from flwr.app import Context, Message
 from wardfed_client.app import FAILURE, client_app
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital
-from wardfed_client.policy import Declined
 from wardfed_common import flower, store
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
@@ -40,7 +39,7 @@ def _opened(context: Context) -> Iterator[Hospital]:
     except Exception as error:
         # A SuperNode sends the text of an exception to the server.
         log.error(str(error) if isinstance(error, WardfedError) else traceback.format_exc())
-        raise WardfedError(str(error) if isinstance(error, Declined) else FAILURE) from None
+        raise WardfedError(FAILURE) from None
 
 
 app = client_app(_opened, inline=True)

@@ -12,12 +12,12 @@ from flwr.serverapp import Grid
 
 from wardfed_common import flower
 from wardfed_common.logs import log
-from wardfed_common.wire_pb2 import Notice, Standing, Terms, View
+from wardfed_common.wire_pb2 import Hello, Notice, Standing, Terms, View
 
 TICK = 0.25  # seconds between looks at the clock
 LONGEST_REASON = 500
 
-STATE_AFTER = {
+_STATE_AFTER = {
     Notice.WELCOME: Standing.PRESENT,
     Notice.WAIT: Standing.WAITING,
     Notice.REFUSE: Standing.REFUSED,
@@ -50,6 +50,13 @@ class Bell:
         self._rung.clear()
         if self._failure:
             raise self._failure
+
+
+def standing_after(name: str, hello: Hello, verdict: Notice) -> Standing:
+    state, reason = _STATE_AFTER[verdict.kind], verdict.text
+    if hello.HasField("leaving") and verdict.kind in (Notice.WELCOME, Notice.RELEASE):
+        state, reason = Standing.LEFT, hello.leaving[:LONGEST_REASON]
+    return Standing(name=name, session=hello.session, state=state, reason=reason, rows=hello.rows)
 
 
 def node_id(name: str) -> int:

@@ -22,7 +22,7 @@ from wardfed_common.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import SERVER
 from wardfed_common.parcel import Parcel
-from wardfed_common.tree import LONGEST_REASON, STATE_AFTER, Bell, Tree, node_id
+from wardfed_common.tree import LONGEST_REASON, Bell, Tree, node_id, standing_after
 from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Standing, Terms
 
 
@@ -100,9 +100,8 @@ class StockTree(Tree):
             self._in_flight[sent] = node, id_
 
     def _rule(self, node: _Node, notice: Notice) -> None:
-        node.verdict, state = notice, STATE_AFTER[notice.kind]
-        name, session, rows = node.peer.name, str(node.id), node.hello.rows
-        self._note(Standing(name=name, session=session, state=state, reason=notice.text, rows=rows))
+        node.verdict = notice
+        self._note(standing_after(node.peer.name, node.hello, notice))
         if notice.text:
             self._send(node.id, flower.NOTICE, Parcel(notice.SerializeToString()))
 
@@ -115,9 +114,8 @@ class StockTree(Tree):
             data = flower.greeting(self._challenge, source, signed.hello)
             peer = signer(self._kit.authority, signed.certificate, data, signed.signature)
             hello = Hello.FromString(signed.hello)
-            if x509.load_pem_x509_certificate(
-                signed.certificate
-            ).not_valid_after_utc < datetime.now(UTC):
+            certificate = x509.load_pem_x509_certificate(signed.certificate)
+            if certificate.not_valid_after_utc < datetime.now(UTC):
                 raise ValueError(f"the certificate of {peer.name} has expired")
             if peer.role != Role.HOSPITAL:
                 raise ValueError("it does not have a hospital's kit")

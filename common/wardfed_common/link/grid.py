@@ -12,7 +12,7 @@ from wardfed_common.consent import admit
 from wardfed_common.identity import Identity, Role
 from wardfed_common.link.frames import Letter, Malformed, Outbox
 from wardfed_common.names import DEEPEST_TREE, SERVER, is_name
-from wardfed_common.tree import LONGEST_REASON, STATE_AFTER, Bell, Tree, node_id
+from wardfed_common.tree import LONGEST_REASON, Bell, Tree, node_id, standing_after
 from wardfed_common.wire_pb2 import Frame, Hello, Notice, Roll, Standing, Terms
 
 
@@ -120,21 +120,13 @@ class LinkGrid(Tree):
         with self._lock:
             if not self._is_current(connection):
                 return
-            name, hello = connection.peer.name, connection.hello
+            name = connection.peer.name
             before = self._standings.get(name, Standing())
-            standing = Standing(
-                name=name,
-                route=[] if self.server == SERVER else [self.server],
-                is_server=connection.peer.role == Role.LOCAL_SERVER,
-                session=hello.session,
-                state=STATE_AFTER[notice.kind],
-                reason=notice.text,
-                answered=0 if notice.kind == Notice.REFUSE else before.answered,
-                activity=before.activity + 1,
-                rows=hello.rows,
-            )
-            if hello.HasField("leaving") and notice.kind in (Notice.WELCOME, Notice.RELEASE):
-                standing.state, standing.reason = Standing.LEFT, hello.leaving[:LONGEST_REASON]
+            standing = standing_after(name, connection.hello, notice)
+            standing.route.extend([] if self.server == SERVER else [self.server])
+            standing.is_server = connection.peer.role == Role.LOCAL_SERVER
+            standing.answered = 0 if notice.kind == Notice.REFUSE else before.answered
+            standing.activity = before.activity + 1
             self._note(standing)
             connection.verdict = notice
             connection.outbox.put(Frame(notice=notice))

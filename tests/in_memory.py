@@ -44,6 +44,7 @@ class InMemory(Tree):
             read_kit(self.folder / "kits" / name), site, self.folder / name
         )
         self._hellos[name] = self.hospitals[name].hello()
+        return self._hellos[name]
 
     def run_to_the_end(self):
         for name in self.data:

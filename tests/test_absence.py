@@ -6,13 +6,13 @@ import random
 import numpy as np
 import polars as pl
 import pytest
-from pooled_fits import gaps
+from pooled_fits import gaps, pool
 from table_studies import patients
 from test_published_tables import HEART, HEART_HOSPITALS, complete, heart_rows
 
 from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
 from in_memory import InMemory
-from wardfed_client import fedpd
+from wardfed_client import basis, fedpd
 from wardfed_common.answers import fresh
 from wardfed_common.errors import WardfedError
 from wardfed_common.study import read_study
@@ -267,8 +267,6 @@ FIRST, ALL = [slice(330), slice(260), slice(200)], [slice(None)] * 3
 
 
 def test_a_finished_study_continues_on_new_rows_in_fewer_rounds(editions, tmp_path):
-    from pooled_fits import pool
-
     editions(1, FIRST)
     first_model = (tmp_path / "h00/study/model/model.safetensors").read_bytes()
     _, continued = editions(2, ALL)
@@ -282,8 +280,6 @@ def test_a_finished_study_continues_on_new_rows_in_fewer_rounds(editions, tmp_pa
 
 
 def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
-    from wardfed_client import basis
-
     editions(1, FIRST)
     world, _ = editions(2, [slice(331), *FIRST[1:]])
     assert "1 new rows are not used yet" in caplog.text
@@ -299,8 +295,6 @@ def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
 
 @pytest.mark.parametrize("round_", [2, 4])
 def test_new_rows_from_a_hospital_that_has_already_answered_the_round(editions, tmp_path, round_):
-    from pooled_fits import pool
-
     def bring_more(world, name, ask, _):
         if (
             ask.round == round_

@@ -1,16 +1,19 @@
 """Provisioning, renewal, and the files that go with a kit."""
 
 import shutil
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
-from harness import ROOT, TWO_CLUSTERS, wardfed, write_federation
+from harness import ROOT, TWO_CLUSTERS, wardfed, write_federation, write_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.kit import read_kit
-from wardfed_deploy.federation import read_federation
+from wardfed_deploy.federation import Federation, read_federation
 from wardfed_deploy.launch import Launch, services_of
 from wardfed_deploy.provision import provision, renew, revoke
+from wardfed_deploy.synthetic import FEDERATION
 
 
 def snapshot(folder):
@@ -137,11 +140,6 @@ def test_the_compose_file_gives_each_node_only_its_own():
         assert_confined(service)
         assert "ports" not in service
     assert all(network["internal"] for network in compose["networks"].values())
-    import tomllib
-
-    from wardfed_deploy.federation import Federation
-    from wardfed_deploy.synthetic import FEDERATION
-
     nodes = Federation.model_validate(tomllib.loads(FEDERATION)).nodes()
     assert services.keys() == {"image", "provision", *(node.name for node in nodes)}
     for node in nodes:
@@ -165,8 +163,6 @@ def test_each_kits_compose_file_and_launch_are_confined_alike(kits, tmp_path):
     hospital = yaml.safe_load((kits.folder / "a/compose.yml").read_text())["services"]["node"]
     assert "ports" not in hospital
     assert hospital["restart"] == "on-failure"
-    from harness import write_study
-
     study = write_study(tmp_path / "study.toml")
     launch = Launch(
         read_kit(kits.folder / "a"), tmp_path / "state", study, tmp_path / "federation.toml"
@@ -180,10 +176,6 @@ def test_each_kits_compose_file_and_launch_are_confined_alike(kits, tmp_path):
 
 
 def test_the_image_pins_every_dependency():
-    import tomllib
-
-    from packaging.requirements import Requirement
-
     lines = (ROOT / "requirements/image.txt").read_text().splitlines()[1:]
     pins = {
         name.lower().replace("_", "-"): version

@@ -1,4 +1,4 @@
-"""Real processes that are killed, stopped and cut off, and federations that change."""
+"""Real processes that are killed, stopped and cut off."""
 
 import os
 import random
@@ -7,11 +7,15 @@ import signal
 import sys
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import psutil
 import pytest
+from pooled_fits import gaps
+from test_published_tables import STROKE, complete
 
-from harness import FLAT, TWO_CLUSTERS, quadratic, shared, wardfed, write_study
+from harness import FLAT, TWO_CLUSTERS, shared, wardfed
+from wardfed_common.study import read_study
 from wardfed_deploy.audit import audit
 from wires import Wire
 
@@ -195,60 +199,12 @@ def test_a_damaged_held_candidate_is_asked_for_again(federation):
         *net.folder.glob("north/study/state/held/a-*"),
         *net.folder.glob("server/study/state/held/north-*"),
     ]:
-        held.write_bytes(held.read_bytes()[:-1] + b"?")
+        saved = held.read_bytes()
+        held.write_bytes(saved[:-1] + bytes([saved[-1] ^ 1]))
     net.start("north").says("the held candidate of a is damaged")
     gate.open()
     assert net.finish()["converged"]
     assert net.error() < 1e-5
-
-
-def test_a_hospital_joins_and_another_leaves_a_running_study(federation):
-    net = federation(TWO_CLUSTERS)
-    gate = net.gate("a", 5)
-    net.start_all()
-    net["a"].says("at the gate")
-    net.provision({"north": ["a", "b"], "south": ["c", "d", "late"]})
-    net.start("late")
-    net["server"].says("late becomes a member")
-    left = wardfed(
-        "leave", "--kit", net.kits / "c", "--study", net.study, "--reason", "ward closed"
-    )
-    assert left.returncode == 0, left.stderr
-    net["server"].says("c declined or left the study: ward closed")
-    gate.open()
-    summary = net.finish()
-    assert (summary["converged"], summary["hospitals"]) == (True, ["a", "b", "d", "late"])
-    assert net.error(summary["hospitals"]) < 1e-5
-    assert not (net.folder / "c/study/model").exists()
-
-
-def test_leaving_in_the_middle_of_a_round_is_not_undone(federation):
-    net = federation(TWO_CLUSTERS)
-    gates = net.gate("d", 3), net.gate("a", 6)
-    net.start_all()
-    net["d"].says("at the gate")
-    wardfed(
-        "leave", "--kit", net.kits / "d", "--study", net.study, "--reason", "consent", check=True
-    )
-    net["a"].says("at the gate")
-    gates[0].open()
-    assert net["d"].ends() == 0
-    gates[1].open()
-    assert net.finish()["hospitals"] == list("abc")
-    assert net["d"].log.count("connected to") == 1
-
-
-def test_a_hospital_that_hangs_while_connected_is_dropped_for_good(federation):
-    net = federation(TWO_CLUSTERS, waiting={"deadline": 1.0, "drop_after": 5.0})
-    gate = net.gate("d", 3)
-    for name in net.hospitals:
-        net.start(name)
-    net["d"].says("cannot reach")
-    net.start_all()
-    assert net.finish(but=["d"])["hospitals"] == list("abc")
-    gate.open()
-    assert net["d"].ends() == 0
-    assert "the study has ended without d" in net["d"].log
 
 
 def test_hospitals_below_a_restarted_middle_server_are_not_lost(federation):
@@ -260,28 +216,6 @@ def test_hospitals_below_a_restarted_middle_server_are_not_lost(federation):
     net.start("server")
     net.start("c")
     assert net.finish()["hospitals"] == list("abc")
-
-
-def test_new_rows_during_a_study_and_in_its_next_edition(federation):
-    net = federation(TWO_CLUSTERS)
-    gate = net.gate("a", 5)
-    net.start_all()
-    net["a"].says("at the gate")
-    net["b"].kill()
-    net.give({"b": quadratic("other", rows=net.problems["b"]["rows"] + 40)})
-    net.start("b")
-    net["server"].says("b has new rows")
-    gate.open()
-    first = net.finish()
-    assert net.error() < 1e-5
-    net.give({"c": net.problems["c"] | {"rows": net.problems["c"]["rows"] + 10}})
-    write_study(net.study, edition=2)
-    net.running.clear()
-    net.start_all()
-    second = net.finish()
-    assert (second["converged"], second["edition"]) == (True, 2)
-    assert second["rounds"] < first["rounds"]
-    assert net.error() < 1e-5
 
 
 def test_a_finished_study_is_served_again_and_nobody_needs_a_parent(federation):
@@ -316,10 +250,7 @@ def test_a_server_gives_up_on_a_confirmation_after_the_drop_time(federation):
     net["a"].says("cannot reach")
     net.start_all()
     assert net.finish(but=["a"])["hospitals"] == list("abc")
-    assert (
-        "gave up waiting for a" in net["server"].log
-        or "gave up waiting for a, b" in net["server"].log
-    )
+    assert "gave up waiting for a" in net["server"].log
 
 
 def test_500_rounds_keep_memory_disk_and_files_flat(federation):
@@ -349,12 +280,6 @@ def test_500_rounds_keep_memory_disk_and_files_flat(federation):
 
 @pytest.mark.long
 def test_the_stroke_trial_with_a_cluster_away_for_20_rounds(federation):
-    import pandas as pd
-    from pooled_fits import gaps
-    from test_published_tables import STROKE, complete
-
-    from wardfed_common.study import read_study
-
     rows = pd.read_csv(shared("data/stroke-trial/ist.csv"))
     rows["site"] = rows["COUNTRY"]
     study = read_study(STROKE / "study.toml")

@@ -11,6 +11,7 @@ from sums import KEYS, LOCK, RUN, merged, opened, relayed, sealed, summed, unloc
 from wardfed_common import bfv, fixed_point, keys, sealed_sum
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import WIDE_LIMIT, Values, narrow_steps
+from wardfed_common.study import FINEST_TOLERANCE
 
 RING = bfv.RINGS[0]
 CAPACITY = RING.degree - 1
@@ -214,7 +215,5 @@ def test_seal_contract(ring):
 
 
 def test_the_finest_tolerance_can_be_told_from_zero():
-    from wardfed_common.study import FINEST_TOLERANCE
-
     squared = fixed_point.wide_values(fixed_point.wide_integers(np.array([FINEST_TOLERANCE**2])))
     assert squared[0] == pytest.approx(FINEST_TOLERANCE**2, rel=0.01)

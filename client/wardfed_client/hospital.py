@@ -1,19 +1,18 @@
 """A hospital's part in a study: from an ask to an answer, with its state saved in between."""
 
 import uuid
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from wardfed_client import basis as bases
-from wardfed_client import policy, provenance, row_record
+from wardfed_client import policy, provenance
 from wardfed_client.basis import Basis
 from wardfed_client.contract import Census, Cohort, Grouped, Outcome, Problem, Site
+from wardfed_client.disclosure import disclosure_of
 from wardfed_client.journal import Journal
-from wardfed_client.kinds import read_cohort
 from wardfed_client.privacy.budget import statement
-from wardfed_client.privacy.releases import Releases
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common.attest import sign_contribution
 from wardfed_common.consent import PROTOCOL, fingerprints
@@ -56,28 +55,22 @@ class Hospital:
     def __init__(self, kit: Kit, site: Site, state: Path) -> None:
         self.kit, self.site, self.state = kit, site, state
         self.folder = state / site.study.name
-        self._records = store.records_of(self.folder)
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
         self._problems: dict[bytes, Problem] = {}
         self.journal = Journal(self.folder, site.study, self._hello.settings)
-        self._releases = Releases(site, state) if site.study.privacy else None
+        self._disclosure = disclosure_of(kit, site, state)
 
     @cached_property
     def cohort(self) -> Cohort:
-        if self._releases:
-            return self._releases.read_cohort()
-        return row_record.usable(read_cohort(self.site), self._records)
+        return self._disclosure.read_cohort()
 
     @cached_property
     def _rows(self) -> Rows:
         """Nothing is offered to a study, or made for it, until the policy has been met."""
         if self.site.data:
             policy.enforce(self.kit.folder, self.site, self.state, lambda: self.cohort)
-        if self._releases:
-            return self._releases.describe(self.cohort)
-        tag = partial(self.kit.tag, b"rows" + self.site.study.name.encode())
-        return row_record.describe(self.cohort, self.site.study, self._records, tag)
+        return self._disclosure.describe(self.cohort)
 
     def hello(self) -> Hello:
         """With its rows, or with the reason why its policy declines the study."""
@@ -103,33 +96,20 @@ class Hospital:
             return Parcel(Answer(exchange=ask.exchange, failure=str(error)).SerializeToString())
 
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
-        progress, releases = basis.progress, self._releases
-        if releases:
-            releases.pay(ask)
-        if ask.step == SET_UP and releases:
-            noisy = releases.set_up(self.cohort, is_first=basis.census is None)
-            return self._seal(ask, basis, SET_UP, Values(noisy))
-        # A hospital that has lost its state records its rows again at once.
-        if not releases and (ask.step == SET_UP or not any(self._records.glob("rows-*"))):
-            self.journal.save()
-            statistics = row_record.counted_statistics(self.cohort, self._records, self._rows.id)
-            if ask.step == SET_UP:
-                return self._seal(ask, basis, SET_UP, Values(statistics))
+        progress, disclosure = basis.progress, self._disclosure
+        disclosure.prepare(ask, self.cohort)
+        if ask.step == SET_UP:
+            statistics = disclosure.set_up(self.cohort, is_first=basis.census is None)
+            return self._seal(ask, basis, SET_UP, Values(statistics))
         problem = self._problem(basis.census)
         if basis.census and isinstance(self.cohort, Grouped):
             self.cohort.check_others(basis.census)
-        if progress.repeat and self.journal.own:
-            return self._seal(
-                ask, basis, TRAIN, problem.method.candidate(self.journal.own, progress)
-            )
-        if not progress.repeat and (
-            ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
-        ):
-            sums = (
-                releases.evaluation(problem, progress) if releases else problem.evaluation(progress)
-            )
+        is_over = ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
+        if is_over and not progress.repeat:
+            sums = disclosure.evaluation(problem, progress)
             return self._seal(ask, basis, EVALUATE, Values(sums))
-        self._train(ask, basis, problem)
+        if not (progress.repeat and self.journal.own):
+            self._train(ask, basis, problem)
         return self._seal(ask, basis, TRAIN, problem.method.candidate(self.journal.own, progress))
 
     def _train(self, ask: Ask, basis: Basis, problem: Problem) -> None:
@@ -144,11 +124,8 @@ class Hospital:
             centre = None  # the textbook rule: whoever missed the average keeps its own candidate
         for round_ in range(max(self.journal.state.round, ask.after) + 1, ask.round + 1):
             with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
-                self.journal.own, centre = (
-                    problem.method.step(self.journal.own, centre, round_),
-                    None,
-                )
-            self.journal.state.round = round_
+                self.journal.own = problem.method.step(self.journal.own, centre, round_)
+            self.journal.state.round, centre = round_, None
 
     def _seal(self, ask: Ask, basis: Basis, step: "Step.ValueType", values: Values) -> Parcel:
         self.journal.save()
@@ -203,12 +180,8 @@ class Hospital:
         )
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
-            provenance.stamp(
-                draft,
-                provenance.provenance_of(
-                    ask, self.journal.state.settings, statement(self.site.study)
-                ),
-            )
+            settings, privacy = self.journal.state.settings, statement(self.site.study)
+            provenance.stamp(draft, provenance.provenance_of(ask, settings, privacy))
         log_ending(ending)
         return metrics
 

@@ -67,9 +67,11 @@ class Journal:
             )
         if state.edition != ask.edition:
             self._turn_to(ask.edition)
-        state.run, state.exchange = ask.run, ask.exchange
+        is_first, state.run, state.exchange = not state.run, ask.run, ask.exchange
         if ask.head.entries > state.head_entries:
             self._keep_head(ask)
+        if is_first:
+            self.save()  # no other record may be there without this one
 
     def _turn_to(self, edition: int) -> None:
         state, skip = self.state, shutil.ignore_patterns("state", "edition-*", ".*", HEADS)

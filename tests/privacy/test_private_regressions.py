@@ -168,9 +168,8 @@ def test_each_edition_and_study_is_charged_until_the_limit(world, tmp_path):
     assert world(edition=2).run_to_the_end()["rounds"] == 10
     assert models(tmp_path, ["h00"]) != first
     assert spending.spent(tmp_path / "h00") == spending.Cost(6, 2e-5)
-    with pytest.raises(WardfedError, match="limits the epsilon of all its studies"):
-        world(name="another").start("h00")
-    world(name="smaller", privacy=PRIVATE | {"epsilon": 1}).start("h00")
+    assert "limits the epsilon of all its studies" in world(name="another").start("h00").leaving
+    assert not world(name="smaller", privacy=PRIVATE | {"epsilon": 1}).start("h00").leaving
     (tmp_path / "h00" / spending.RECORD).unlink()
     with pytest.raises(store.Damaged, match="is missing"):
         world(name="another").start("h00")

@@ -9,6 +9,7 @@ import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wardfed_client.tables.files import read_table
 from wardfed_client.tables.rows import read_rows
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import Data
@@ -273,8 +274,6 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, doses, dialect):
     ],
 )
 def test_a_header_is_found_with_no_names_to_look_for(tmp_path, text):
-    from wardfed_client.tables.files import read_table
-
     (tmp_path / "t.csv").write_text(text)
     cells = read_table(tmp_path / "t.csv", None).cells
     assert (cells.columns, len(cells)) == (["a", "b"], 2)

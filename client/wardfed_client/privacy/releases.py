@@ -49,8 +49,8 @@ class Releases:
     def spent_elsewhere(self) -> spending.Cost:
         return spending.spent(self.state, but=self._key if self._secret_file.exists() else "")
 
-    def pay(self, ask: Ask) -> None:
-        """For the whole study, once, before anything is made of the rows."""
+    def prepare(self, ask: Ask, cohort: Cohort) -> None:
+        """Pays for the whole study, once."""
         study = self.site.study
         assert study.privacy
         if study.shares_noise and not ask.omit_absent:

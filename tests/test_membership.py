@@ -1,0 +1,74 @@
+"""Real processes in a federation that changes: hospitals join, leave, hang and get new rows."""
+
+from harness import TWO_CLUSTERS, quadratic, wardfed, write_study
+
+
+def test_a_hospital_joins_and_another_leaves_a_running_study(federation):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 5)
+    net.start_all()
+    net["a"].says("at the gate")
+    net.provision({"north": ["a", "b"], "south": ["c", "d", "late"]})
+    net.start("late")
+    net["server"].says("late becomes a member")
+    left = wardfed(
+        "leave", "--kit", net.kits / "c", "--study", net.study, "--reason", "ward closed"
+    )
+    assert left.returncode == 0, left.stderr
+    net["server"].says("c declined or left the study: ward closed")
+    gate.open()
+    summary = net.finish()
+    assert (summary["converged"], summary["hospitals"]) == (True, ["a", "b", "d", "late"])
+    assert net.error(summary["hospitals"]) < 1e-5
+    assert not (net.folder / "c/study/model").exists()
+
+
+def test_leaving_in_the_middle_of_a_round_is_not_undone(federation):
+    net = federation(TWO_CLUSTERS)
+    gates = net.gate("d", 3), net.gate("a", 6)
+    net.start_all()
+    net["d"].says("at the gate")
+    wardfed(
+        "leave", "--kit", net.kits / "d", "--study", net.study, "--reason", "consent", check=True
+    )
+    net["a"].says("at the gate")
+    gates[0].open()
+    assert net["d"].ends() == 0
+    gates[1].open()
+    assert net.finish()["hospitals"] == list("abc")
+    assert net["d"].log.count("connected to") == 1
+
+
+def test_a_hospital_that_hangs_while_connected_is_dropped_for_good(federation):
+    net = federation(TWO_CLUSTERS, waiting={"deadline": 1.0, "drop_after": 5.0})
+    gate = net.gate("d", 3)
+    for name in net.hospitals:
+        net.start(name)
+    net["d"].says("cannot reach")
+    net.start_all()
+    assert net.finish(but=["d"])["hospitals"] == list("abc")
+    gate.open()
+    assert net["d"].ends() == 0
+    assert "the study has ended without d" in net["d"].log
+
+
+def test_new_rows_during_a_study_and_in_its_next_edition(federation):
+    net = federation(TWO_CLUSTERS)
+    gate = net.gate("a", 5)
+    net.start_all()
+    net["a"].says("at the gate")
+    net["b"].kill()
+    net.give({"b": quadratic("other", rows=net.problems["b"]["rows"] + 40)})
+    net.start("b")
+    net["server"].says("b has new rows")
+    gate.open()
+    first = net.finish()
+    assert net.error() < 1e-5
+    net.give({"c": net.problems["c"] | {"rows": net.problems["c"]["rows"] + 10}})
+    write_study(net.study, edition=2)
+    net.running.clear()
+    net.start_all()
+    second = net.finish()
+    assert (second["converged"], second["edition"]) == (True, 2)
+    assert second["rounds"] < first["rounds"]
+    assert net.error() < 1e-5

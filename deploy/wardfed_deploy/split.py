@@ -4,19 +4,22 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import tomli_w
 from numpy.typing import NDArray
 
-from wardfed_client.networks import arrays, listing
+from wardfed_client.networks import arrays, listing, patients
+from wardfed_client.networks.form import Indices
+from wardfed_client.networks.signal_table import FIRST_COLUMN, whole_table
 from wardfed_common.bfv import HOSPITAL_LIMIT
 from wardfed_common.config import parse_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.study import FEWEST_HOSPITALS
-from wardfed_common.study_model import Data
+from wardfed_common.study_model import folded_code
 from wardfed_deploy.federation import Federation
 
 FEDERATION = "federation.toml"
@@ -24,8 +27,6 @@ FEWEST_EXAMPLES = 10  # that a skewed deal gives a hospital
 MOST_LABELS = 1000
 _DRAWS = 1000
 _FIRST_PORT = 9400
-
-Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Deal:
     label: str | None = None
     patient: str | None = None
     seed: int = 0
+    file: str = "file"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class _Source:
     """The column that holds labels, unless another is named."""
     write: Callable[[Indices, Path], None]
     """To a path that has no suffix yet."""
+    files: Sequence[Path] = ()
 
 
 def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str, int]:
@@ -54,9 +57,11 @@ def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str
         raise WardfedError("give either --hospitals or --by")
     if deal.dirichlet is not None and (deal.by or not 1e-3 <= deal.dirichlet <= 1e6):
         raise WardfedError("--dirichlet is a number from 0.001 to 1e6, and goes with --hospitals")
+    if deal.by and deal.patient:
+        raise WardfedError("--patient goes with --hospitals: with --by, that column alone decides")
     if out.exists() and any(out.iterdir()):
         raise WardfedError(f"{out} is not empty: name a new folder")
-    source = _source(data)
+    source = _source(data, deal)
     shares = _by_column(source, deal.by) if deal.by else _at_random(source, deal)
     federation = _federation([*shares], local_servers)
     out.mkdir(parents=True, exist_ok=True)
@@ -66,10 +71,15 @@ def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str
     return {name: len(indices) for name, indices in shares.items()}
 
 
+def _complete(source: _Source, column: str) -> Sequence[str]:
+    texts = source.column(column)
+    if lacking := texts.count(""):
+        raise WardfedError(f"{lacking:,} rows have no {column}: complete or remove them")
+    return texts
+
+
 def _by_column(source: _Source, column: str) -> dict[str, Indices]:
-    values, owner = np.unique(source.column(column), return_inverse=True)
-    if values[0] == "":
-        raise WardfedError(f"{np.sum(owner == 0):,} rows have no {column}: complete or remove them")
+    values, owner = np.unique(_complete(source, column), return_inverse=True)
     if not FEWEST_HOSPITALS <= len(values) <= HOSPITAL_LIMIT:
         raise WardfedError(
             f"{column} has {len(values):,} values, and a study has {FEWEST_HOSPITALS} to "
@@ -87,16 +97,22 @@ def _by_column(source: _Source, column: str) -> dict[str, Indices]:
 
 
 def _at_random(source: _Source, deal: Deal) -> dict[str, Indices]:
-    """Deals out patients, where a column names them, and otherwise single examples."""
+    """Deals out patients, where a column or DICOM names them, and otherwise single examples."""
     count, draws = deal.hospitals or 0, np.random.default_rng(deal.seed)
-    patients = source.column(deal.patient) if deal.patient else np.arange(source.count)
-    _, firsts, patient = np.unique(patients, return_index=True, return_inverse=True)
+    code = cache(folded_code)
+    if deal.patient:
+        known = [*map(code, _complete(source, deal.patient))]
+    else:
+        known = patients.in_headers(source.files)
+    _, firsts, patient = np.unique(
+        known or range(source.count), return_index=True, return_inverse=True
+    )
     if count > (most := min(len(firsts), HOSPITAL_LIMIT)):
         raise WardfedError(f"--hospitals: this data can go to {most:,} at most")
     if deal.dirichlet is None:
         owner = draws.permutation(len(firsts)) % count
     else:
-        labels = np.array(source.column(deal.label or source.label))[firsts]
+        labels = np.array([*map(code, source.column(deal.label or source.label))])[firsts]
         owner = _skewed(labels, count, deal.dirichlet, draws)
     digits, owner = len(str(count)), owner[patient]
     return {f"hospital-{k + 1:0{digits}}": np.flatnonzero(owner == k) for k in range(count)}
@@ -138,11 +154,11 @@ def _federation(hospitals: list[str], local_servers: int) -> str:
     return tomli_w.dumps({key: value for key, value in table.items() if value})
 
 
-def _source(path: Path) -> _Source:
+def _source(path: Path, deal: Deal) -> _Source:
     index, files = listing.locate(path)
     if index is None:
         return _folders(path, files)
-    return _arrays(index) if index.suffix.lower() == ".npz" else _table(index, files)
+    return _arrays(index) if index.suffix.lower() == ".npz" else _table(index, files, deal)
 
 
 def _arrays(path: Path) -> _Source:
@@ -175,41 +191,47 @@ def _folders(folder: Path, files: Sequence[Path]) -> _Source:
             raise WardfedError(f"{folder} has no table of files, and so no column {name!r}")
         return classes
 
-    def write(indices: Indices, stem: Path) -> None:
-        _copy([files[index] for index in indices], folder, stem)
-
-    return _Source(len(files), column, listing.LABEL, write)
+    return _Source(len(files), column, listing.LABEL, _copier(files, folder), files)
 
 
-def _table(path: Path, files: Sequence[Path]) -> _Source:
-    table, has_header = listing.open_table(path, None, None)
-    file, named = Data().file, list[Path]()
-    if files or listing.column_named(table, file):
-        named = listing.named_files(table, file, files or listing.files_under(path.parent))
+def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
+    table, has_header = whole_table(path, deal.label or listing.LABEL)
+    named = []
+    if files or listing.column_named(table, deal.file):
+        named = listing.named_files(table, deal.file, files or listing.files_under(path.parent))
     if not has_header:
         log.info(f"{path} has no header, so its columns are called 1, 2 and so on")
+    copy = _copier(named, path.parent)
 
     def write(indices: Indices, stem: Path) -> None:
         if named:
-            _copy([named[index] for index in indices], path.parent, stem)
+            copy(indices, stem)
         table.cells[indices].write_csv(
             stem / "labels.csv" if named else f"{stem}.csv",
             include_header=has_header,
             separator=";" if table.has_semicolons else ",",
         )
 
-    label = listing.LABEL if has_header else "1"
-    return _Source(len(table.rows), lambda name: listing.texts_of(table, name), label, write)
+    label = listing.LABEL if has_header else FIRST_COLUMN
+    return _Source(len(table.rows), lambda name: listing.texts_of(table, name), label, write, named)
 
 
-def _copy(files: Sequence[Path], origin: Path, folder: Path) -> None:
-    for file in files:
-        for each in _with_signals(file):
-            if not each.is_relative_to(origin) or ".." in each.relative_to(origin).parts:
-                raise WardfedError(f"{each} lies outside {origin}, so it cannot be dealt out")
-            target = folder / each.relative_to(origin)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(each, target)
+def _copier(files: Sequence[Path], origin: Path) -> Callable[[Indices, Path], None]:
+    """Checks every file now, so that a deal that cannot be finished is not begun."""
+    parts = [[_within(origin, each) for each in _with_signals(file)] for file in files]
+
+    def copy(indices: Indices, folder: Path) -> None:
+        for each in (each for index in indices for each in parts[index]):
+            (folder / each).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(origin / each, folder / each)
+
+    return copy
+
+
+def _within(origin: Path, file: Path) -> Path:
+    if not file.is_relative_to(origin) or ".." in file.relative_to(origin).parts:
+        raise WardfedError(f"{file} lies outside {origin}, so it cannot be dealt out")
+    return file.relative_to(origin)
 
 
 def _with_signals(file: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Images and signals as users save them."""
 
 import shutil
+import struct
 import tracemalloc
 from pathlib import Path
 
@@ -92,6 +93,48 @@ def test_neighbouring_16_bit_values_stay_apart_and_a_photo_is_turned_upright(tmp
     Image.fromarray(PICTURE).save(tmp_path / "turned.jpg", exif=exif, quality=100)
     upright = read_picture(tmp_path / "turned.jpg").values[0]
     np.testing.assert_allclose(upright, np.rot90(PICTURE, -1), atol=2)
+
+
+def test_a_tiff_of_either_polarity_or_turned_is_the_same_picture(tmp_path):
+    for depth, pixels in ((8, PICTURE), (16, PICTURE.astype(np.uint16) * 257)):
+        Image.fromarray(np.rot90(pixels)).save(turned := tmp_path / "turned.tif", tiffinfo={274: 6})
+        plain = write_png(tmp_path / "plain.tif", ~pixels).read_bytes()
+        black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, k) for k in (1, 0))
+        (inverted := tmp_path / "inverted.tif").write_bytes(
+            plain.replace(black_is_zero, white_is_zero)
+        )
+        for file in (turned, inverted):
+            found = read_picture(file).values[0]
+            np.testing.assert_allclose(found, PICTURE, atol=1e-4, err_msg=f"{depth} {file.name}")
+
+
+def item(**tags):
+    file = Dataset()
+    file.update(tags)
+    return [file]
+
+
+def test_dicom_keeps_its_scale_wherever_the_header_puts_it(tmp_path):
+    stored, rescale = (
+        PICTURE.astype(np.uint16) + 1024,
+        {"RescaleSlope": 1, "RescaleIntercept": -1024},
+    )
+    groups = item(PixelValueTransformationSequence=item(**rescale))
+    table = item(LUTDescriptor=[256, 0, 16])
+    table[0].add_new("LUTData", "US", [*range(0, 65_536, 257)])
+    files = [
+        write_dicom(tmp_path / "inverted", stored, "MONOCHROME1", Modality="CT", **rescale),
+        write_dicom(
+            tmp_path / "shared", stored, Modality="CT", SharedFunctionalGroupsSequence=groups
+        ),
+        write_dicom(
+            tmp_path / "frame", stored, Modality="CT", PerFrameFunctionalGroupsSequence=groups
+        ),
+        write_dicom(tmp_path / "table", PICTURE, ModalityLUTSequence=table),
+        write_dicom(tmp_path / "both", ~PICTURE, "MONOCHROME1", ModalityLUTSequence=table),
+    ]
+    wrong = [f.name for f in files if not np.allclose(read_picture(f).values[0], PICTURE)]
+    assert not wrong
 
 
 def test_every_sample_of_pydicom_loads_or_is_named():
@@ -225,6 +268,21 @@ def test_no_patient_is_on_both_sides_of_the_holdout(tmp_path, source):
             data, model = data | {"label": "label", "numeric": ["column_0"]}, MLP
     held = cohort_of(write_study(tmp_path, data, model), path).is_held
     assert 15 < held.sum() < 60 and not set(patients[held]) & set(patients[~held])
+
+
+def test_a_patient_is_one_however_the_id_is_written(tmp_path):
+    who = [form.format(k) for k in range(30) for form in ("{}", "{:03}", " {}.0 ")]
+    file = saved(tmp_path / "a.npz", pictures(0, count=90) | {"who": who})
+    study = write_study(tmp_path, TWO | {"holdout": 0.4, "patient": "who"})
+    assert set(cohort_of(study, file).is_held.reshape(30, 3).sum(axis=1)) == {0, 3}
+
+
+def test_anonymised_slices_of_one_examination_share_one_fate(tmp_path):
+    for k, image in enumerate(pictures(0, count=60)["images"]):
+        tags = {"PatientID": "Anonymous", "StudyInstanceUID": f"1.2.{k // 3}"}
+        write_dicom(tmp_path / f"data/0/{k:02}.dcm", image, **tags)
+    held = cohort_of(write_study(tmp_path, TWO | {"holdout": 0.4}), tmp_path / "data").is_held
+    assert set(held.reshape(20, 3).sum(axis=1)) == {0, 3}
 
 
 def test_keys_follow_an_examples_content_and_not_its_place(tmp_path):

@@ -84,7 +84,7 @@ def batch_norm(tmp_path_factory):
 
 def test_batch_norm_keeps_shapes_dtypes_and_variances(batch_norm):
     result, files = batch_norm
-    start = cohort_of(result.study, files["a"]).network.module.state_dict()
+    start = cohort_of(result.study, files["a"]).network.module.cpu().state_dict()
     state = result.state
     assert {k: (v.shape, v.dtype) for k, v in state.items()} == {
         k: (v.shape, v.dtype) for k, v in start.items()

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from network_studies import TWO, cohort_of, pictures, saved, write_study
-from test_example_reading import write_png, write_record
+from test_example_reading import write_dicom, write_png, write_record
 
 from harness import shared
 from wardfed_common.errors import WardfedError
@@ -87,6 +87,38 @@ def test_files_that_are_dealt_out_read_as_the_same_examples(tmp_path, kind):
     assert sorted(keys) == sorted(cohort_of(study, source).row_keys)
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_dicom_files_of_one_patient_go_to_one_hospital(tmp_path, is_listed):
+    for k, image in enumerate(pictures(0, 27)["images"]):
+        write_dicom(tmp_path / f"all/0/{k // 3}-{k}.dcm", image, PatientID=f"p{k // 3}")
+    if is_listed:
+        rows = "".join(f"{k // 3}-{k},0\n" for k in range(27))
+        (tmp_path / "all/labels.csv").write_text(f"Scans\nimage,label\n{rows}")
+    options = ["--hospitals", "3", "--out", str(tmp_path / "out"), *["--file", "image"] * is_listed]
+    assert cli.run(["split", str(tmp_path / "all"), *options]) == 0
+    files = [*(tmp_path / "out").rglob("*.dcm")]
+    assert len(files) == 27 and len({(file.parent, file.name[0]) for file in files}) == 9
+
+
+def test_a_patient_goes_to_one_hospital_however_the_id_is_written(tmp_path):
+    who = [f"{letter}{k}" for k in range(30) for letter in "pP"]
+    pl.DataFrame({"who": who, "label": 0}).write_csv(file := tmp_path / "all.csv")
+    split(file, tmp_path / "out", Deal(3, patient="who"))
+    assert sum(f["who"].str.to_lowercase().n_unique() for f in frames(tmp_path / "out")) == 30
+    file.write_text(file.read_text() + ",0\n")
+    with pytest.raises(WardfedError, match="1 rows have no who"):
+        split(file, tmp_path / "other", Deal(3, patient="who"))
+
+
+def test_a_file_outside_the_lists_folder_is_named_before_anything_is_written(tmp_path):
+    for name, image in zip(("all/a", "all/b", "c"), pictures(0)["images"], strict=False):
+        write_png(tmp_path / f"{name}.png", image)
+    (tmp_path / "all/labels.csv").write_text("file,label\na,0\nb,1\n../c.png,0\n")
+    with pytest.raises(WardfedError, match="lies outside"):
+        split(tmp_path / "all", tmp_path / "out", Deal(3))
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_published_ecg_file_has_no_header_and_loses_no_beat(tmp_path):
     source, study = (
         shared("data/ecg/ECG5000_TRAIN.tsv"),
@@ -103,6 +135,7 @@ def test_the_published_ecg_file_has_no_header_and_loses_no_beat(tmp_path):
     [
         (Deal(), "either --hospitals or --by"),
         (Deal(by="site", dirichlet=1.0), "goes with --hospitals"),
+        (Deal(by="site", patient="who"), "--patient goes with --hospitals"),
         (Deal(3, dirichlet=float("nan")), "--dirichlet is a number"),
         (Deal(by="ward"), "no column 'ward'"),
         (Deal(700, patient="who"), "600 at most"),

@@ -2,11 +2,12 @@
 
 Data flows one way:
 
-    arrays, pictures, records, listing  →  examples, form  →  prepare  →  built_in or own_model
-    →  network, weights  →  local_round  →  method  →  scoring  →  model_file, reporting
+    listing, arrays, pictures, records, signal_table, labels  →  examples, patients  →  form, store,
+    prepare  →  built_in  (or factory, own_optimiser  →  own_model)  →  network, weights
+    →  local_round  →  method  →  scoring  →  model_file, reporting  →  inference, own_saved, export
 
-`cohort` and `problem` join these to the contract that the hospital drives. What a hospital seals is
-listed in `set_up`, `method.Figures` and `NetworkProblem.evaluation`.
+`built_in`, `own_model` and `problem` meet the contract that the hospital drives.
+What a hospital seals is listed in `set_up`, `method.Figures` and `NetworkProblem.evaluation`.
 """
 
 from collections.abc import Iterator

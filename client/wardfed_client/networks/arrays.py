@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from wardfed_client.networks.form import SMALLEST_SIDE, Example
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import listed
+from wardfed_common.study_model import folded
 
 LARGEST_IN_MEMORY = 128 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's lengths of name and extra field
@@ -34,10 +35,11 @@ class Part:
 
     def beside(self, key: str) -> NDArray[Any]:
         """Another array, which has one entry for each example."""
-        array = read_array(self.path, self.prefix + key)
+        key = key_named(self.path, self.prefix + key) or self.prefix + key
+        array = read_array(self.path, key)
         if array.shape not in ((len(self.values),), (len(self.values), 1)):
             raise WardfedError(
-                f"{self.path}: {self.prefix + key} has the shape {array.shape}, and needs one "
+                f"{self.path}: {key} has the shape {array.shape}, and needs one "
                 f"entry for each of the {len(self.values)} {self.kind}. Several labels to an "
                 "example need a custom model"
             )
@@ -63,6 +65,12 @@ def keys_of(path: Path) -> list[str]:
             return [name.removesuffix(".npy") for name in archive.namelist()]
     except zipfile.BadZipFile:
         raise WardfedError(f"{path} is damaged, or is not an .npz file") from None
+
+
+def key_named(path: Path, name: str) -> str | None:
+    """As with a table's columns, letter case does not count."""
+    keys = keys_of(path)
+    return name if name in keys else next((k for k in keys if folded(k) == folded(name)), None)
 
 
 def read_parts(path: Path, prefixes: tuple[str, ...]) -> Mapping[str, Part]:

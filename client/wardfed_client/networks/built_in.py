@@ -1,7 +1,5 @@
 """`mlp` and `cnn`: a hospital's examples, from their files to a network that can train."""
 
-import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,19 +13,18 @@ from wardfed_client.contract import Census, Site
 from wardfed_client.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.architectures import architecture
-from wardfed_client.networks.examples import Examples, labelled, read_examples
-from wardfed_client.networks.form import Form, form_of
-from wardfed_client.networks.network import BATCH_SIZE, Batch, Indices, Network
+from wardfed_client.networks.examples import labelled, read_examples
+from wardfed_client.networks.form import Form, Indices, form_of
+from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
+from wardfed_client.networks.patients import held_examples
 from wardfed_client.networks.prepare import Scaling, augmented, check_spread, standardised
 from wardfed_client.networks.problem import NetworkProblem, problem_of
 from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
-from wardfed_client.tables.row_keys import held_out
+from wardfed_client.tables.rows import Mask
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
 from wardfed_common.study_model import Data
-
-Mask = NDArray[np.bool_]
 
 # Tables and signals are not augmented, and without decay a few hundred are learnt by heart.
 _DECAY_ROWS, _MOST_DECAY = 10, 0.02
@@ -108,39 +105,9 @@ def read_built_in(site: Site) -> BuiltIn:
     form = form_of(examples.kind, examples.read(used[0]), data)
     architecture(form, data, site.study.model)  # one that is too large is refused before the scan
     found = scan(examples, used, form, data)
-    is_held = _held_out(found, used, site, data)
+    is_held = held_examples(examples, used, found.keys[used], data.holdout, site)
     log.info(f"using {len(used):,} examples, {is_held.sum():,} of them held out, as {form}")
     return BuiltIn(site, data, found, used, is_held)
-
-
-def _held_out(found: Scan, used: Indices, site: Site, data: Data) -> Mask:
-    """A patient's examples share one fate, as do copies of one example."""
-    examples = found.store.examples
-    keys = found.keys[used]
-    if patients := patients_of(examples, used) if data.holdout else examples.patients:
-        names = (patients[index].casefold().encode() for index in used.tolist())
-        keys = np.array([int.from_bytes(hashlib.sha256(n).digest()[:8]) for n in names], np.uint64)
-    is_validation = used >= examples.validation_from
-    if patients:
-        is_validation = np.isin(keys, keys[is_validation])
-    return is_validation | held_out(keys, data.holdout, site.study.training.seed, site.name)
-
-
-def patients_of(examples: Examples, used: Indices) -> Sequence[str] | dict[int, str]:
-    """By the number of the example; empty where nothing says who the patients are."""
-    return examples.patients or _in_headers(examples, used)
-
-
-def _in_headers(examples: Examples, used: Indices) -> dict[int, str]:
-    """DICOM's own patient of each file, unless anonymising has left them all the same."""
-    if examples.kind != "images" or not examples.files:
-        return {}
-    from wardfed_client.networks.pictures import patient_of
-
-    found = {index: patient_of(examples.files[index]) for index in used.tolist()}
-    if len({*found.values()} - {""}) < 2:
-        return {}
-    return {index: name or examples.files[index].name for index, name in found.items()}
 
 
 def check_units(found: Scan, used: Indices, scaling: Scaling, what: str, ours: str) -> None:

@@ -1,32 +1,31 @@
 """A data set as examples that are read on demand, with their labels and patients."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from math import isfinite, nan
+from functools import cache, partial
+from math import nan
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wardfed_client.networks import arrays, listing
-from wardfed_client.networks.form import Example, Kind
+from wardfed_client.networks.form import Example, Indices, Kind
+from wardfed_client.networks.labels import are_classes, labels_from, labels_in
 from wardfed_client.networks.listing import LABEL, column_named, texts_of
-from wardfed_client.tables.cells import ALWAYS_MISSING, read_numbers
+from wardfed_client.networks.signal_table import FIRST_COLUMN, signals_in, whole_table
+from wardfed_client.tables.cells import ALWAYS_MISSING
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames, read_own_names
 from wardfed_client.tables.rows import read_features, read_rows
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
-from wardfed_common.study_model import EVERY_COLUMN, Data, codes_of, folded, folded_code
+from wardfed_common.study_model import Data, folded_code
 
 MOST_EXAMPLES = 10_000_000
 
 Purpose = Literal["train", "evaluate", "predict"]
-Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Examples:
     labels: Vector
     """The place of each class in the study's list, or a number; NaN where there is none."""
     patients: Sequence[str] = ()
+    """As folded codes, so that P1 and p1, or 007 and 7, are one."""
     files: Sequence[Path] = ()
     validation_from: int = MOST_EXAMPLES
     """The examples from here on are the file's own validation set."""
@@ -60,11 +60,16 @@ class _Request:
     def patient(self) -> str | None:
         return self.data.patient if self.purpose == "train" else None
 
+    @property
+    def header(self) -> Sequence[str] | None:
+        """For a file that has none."""
+        return self.own.columns or [*map(self.column, self.data.columns or ())] or None
+
 
 def read_examples(
     path: Path, data: Data, columns: Path | None, purpose: Purpose, samples: int = 0
 ) -> Examples:
-    """A table with no header has its labels first, unless it has only a model's `samples`."""
+    """`samples` is the length of a saved model's signals."""
     data = data.model_copy(update={"label": data.label or LABEL})
     # A columns file may rename the columns of files and patients too.
     extra = (*data.numeric, data.file, *filter(None, [data.patient]))
@@ -82,6 +87,7 @@ def read_examples(
             examples = _from_table(index, files, request)
     if not 0 < len(examples) <= MOST_EXAMPLES:
         raise WardfedError(f"{path} has {len(examples):,} examples, not 1 to {MOST_EXAMPLES:,}")
+    examples = replace(examples, patients=[*map(cache(folded_code), examples.patients)])
     if "" in examples.patients:
         raise WardfedError(f"{examples.name(examples.patients.index(''))} has no {data.patient}")
     return examples
@@ -127,8 +133,8 @@ def _from_arrays(path: Path, request: _Request) -> Examples:
     labels = np.full(count, nan)
     if request.purpose != "predict":
         key = request.column(request.data.label)
-        key = key if first.prefix + key in keys else "labels"
-        labels = _labels(texts(key), name, request)
+        key = key if arrays.key_named(path, first.prefix + key) else "labels"
+        labels = labels_from(texts(key), name, request.data, request.own)
     patients = texts(request.column(request.patient)) if request.patient else []
     return Examples(first.kind, read, name, labels, patients, validation_from=count)
 
@@ -143,7 +149,7 @@ def _from_folders(folder: Path, files: Sequence[Path], request: _Request) -> Exa
     if request.purpose == "predict":
         return examples
     names = listing.class_folders(folder, files)
-    return replace(examples, labels=_labels(names, examples.name, request))
+    return replace(examples, labels=labels_from(names, examples.name, request.data, request.own))
 
 
 def _from_files(files: Sequence[Path], data: Data) -> Examples:
@@ -170,58 +176,71 @@ def _from_files(files: Sequence[Path], data: Data) -> Examples:
 
 def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Examples:
     """A table either lists files, or has a signal in each row."""
-    data, own = request.data, request.own
-    table, has_header = listing.open_table(path, own.columns or data.columns, own.sheet)
-    label, file = request.column(data.label), request.column(data.file)
-
-    def row(index: int) -> str:
-        return f"{path}, row {table.rows[index]}"
-
-    if files or column_named(table, file):
+    data, own, column = request.data, request.own, request.column
+    is_labelled, label = request.purpose != "predict", column(data.label)
+    table, has_header = _open(path, files, request)
+    if column_named(table, column(data.file)):
         files = files or listing.files_under(path.parent)
-        named = listing.named_files(table, file, files)
+        named = listing.named_files(table, column(data.file), files)
         if unnamed := len(set(files) - set(named)):
             log.info(f"{unnamed:,} files are not in {path}, and are left out")
         examples = _from_files(named, data)
     else:
-        is_unlabelled = request.purpose == "predict" and table.cells.width == request.samples
-        label = label if has_header or is_unlabelled else "1"
-        others = [label, *map(request.column, filter(None, [data.patient]))]
-        signals = _signals(table, others, own)
+        if not has_header and (is_labelled or _starts_with_labels(table, request)):
+            label = FIRST_COLUMN
+        signals = signals_in(table, [label, column(data.patient or label)], own.decimal)
         examples = Examples(
-            "signals", lambda i: Example(signals[i]), row, np.full(len(signals), nan)
+            "signals",
+            lambda index: Example(signals[index]),
+            lambda index: f"{path}, row {table.rows[index]}",
+            np.full(len(signals), nan),
         )
-    if request.purpose != "predict":
-        examples = replace(examples, labels=_labels(texts_of(table, label), row, request))
+    if is_labelled:
+        examples = replace(examples, labels=labels_in(table, label, data, own))
+        _check_one_label_each(examples, table)
     if request.patient:
-        examples = replace(examples, patients=texts_of(table, request.column(request.patient)))
+        examples = replace(examples, patients=texts_of(table, column(request.patient)))
     return examples
 
 
-def _signals(table: Table, others: Sequence[str], own: OwnNames) -> NDArray[np.float32]:
-    """The samples' columns are named alike, and go in the order of the numbers in their names."""
-    names = [name for name in table.cells.columns if folded(name) not in map(folded, others)]
-    stems = [re.sub(r"\d+", "#", folded(name)) for name in names]
-    usual = max(set(stems), key=lambda stem: (stems.count(stem), stem), default="")
-    if odd := [n for n, stem in zip(names, stems, strict=True) if stem != usual or "#" not in stem]:
-        raise WardfedError(
-            f"{table.path}: the column {odd[0]!r} is not the label, the patient, the file or a "
-            "numbered sample of a signal. Name it in data.label, data.patient or data.file; for "
-            "a table of features, list them in data.numeric and data.categorical"
-        )
-    if not names:
-        raise WardfedError(f"{table.path} has no samples beside its label")
-    names.sort(key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)])
-    missing = set(map(folded_code, ALWAYS_MISSING))
-    numbers = read_numbers(table, dict.fromkeys(names, missing), own.decimal)
-    return np.stack([numbers[name] for name in names], axis=1, dtype=np.float32)[:, None]
+def _open(path: Path, files: Sequence[Path], request: _Request) -> tuple[Table, bool]:
+    """A list of files is found by the study's names, whatever stands above or beside them."""
+    data, header, sheet = request.data, request.header, request.own.sheet
+    label = data.label if request.purpose != "predict" else None
+    names = [*map(request.column, filter(None, [data.file, label, request.patient]))]
+    try:
+        return read_table(path, dict(zip(names, names, strict=True)), header, sheet), True
+    except WardfedError:
+        if files:
+            raise
+        table, has_header = whole_table(path, request.column(data.label), header, sheet)
+        if column_named(table, names[0]):
+            raise
+        return table, has_header
+
+
+def _starts_with_labels(table: Table, request: _Request) -> bool:
+    """Of signals to predict, with no header. Where the model cuts or pads, width says nothing."""
+    if request.data.size and request.data.classes:
+        return are_classes(texts_of(table, FIRST_COLUMN), request.data, request.own)
+    return table.cells.width != request.samples
+
+
+def _check_one_label_each(examples: Examples, table: Table) -> None:
+    firsts: dict[Path, int] = {}
+    for index, file in enumerate(examples.files):
+        first = firsts.setdefault(file, index)
+        if abs(examples.labels[first] - examples.labels[index]) > 0:
+            raise WardfedError(
+                f"{table.path}: rows {table.rows[first]} and {table.rows[index]} give {file} "
+                "different labels. Keep one: several labels to an example need a custom model"
+            )
 
 
 def _from_features(path: Path, columns: Path | None, request: _Request) -> Examples:
     data, own, patient = request.data, request.own, request.patient
     if patient:  # read as one more column of levels, it follows the rows that are kept
-        header = own.columns or (data.columns and [*map(request.column, data.columns)])
-        table = read_table(path, {patient: request.column(patient)}, header, own.sheet)
+        table = read_table(path, {patient: request.column(patient)}, request.header, own.sheet)
         codes = {*map(folded_code, texts_of(table, patient))} - {*map(folded_code, ALWAYS_MISSING)}
         levels = sorted(codes)
         data = data.model_copy(update={"categorical": data.categorical | {patient: tuple(levels)}})
@@ -237,35 +256,3 @@ def _from_features(path: Path, columns: Path | None, request: _Request) -> Examp
         values.get(data.label, np.full(len(rows), nan)),
         [levels[int(place)] for place in values[patient]] if patient else [],
     )
-
-
-def _labels(texts: Sequence[str], name: Callable[[int], str], request: _Request) -> Vector:
-    data, own = request.data, request.own
-    sources = (data.missing_codes, own.missing_codes)
-    missing = [c for s in sources for key in (data.label, EVERY_COLUMN) for c in s.get(key, ())]
-    meanings = dict.fromkeys(map(folded_code, (*ALWAYS_MISSING, *missing)), nan)
-    classes = data.classes or ()
-    for place, (title, codes) in enumerate(zip(classes, codes_of(classes), strict=True)):
-        meanings |= dict.fromkeys(map(folded_code, (title, *codes)), place)
-    for title, codes in own.levels.get(data.label, {}).items():
-        if folded_code(title) not in meanings:
-            raise WardfedError(f"the columns file maps {title!r}, which is not in data.classes")
-        meanings |= dict.fromkeys(map(folded_code, codes), meanings[folded_code(title)])
-    found = {}
-    for text in dict.fromkeys(texts):
-        number = _number(text)
-        code = folded_code(f"{number:.15g}" if isfinite(number) else text)
-        code = folded_code(text) if folded_code(text) in meanings else code
-        if code not in meanings and (classes or not isfinite(number)):
-            expected = f"one of {', '.join(classes)}" if classes else "a number: list data.classes"
-            raise WardfedError(f"{name(texts.index(text))}: the label {text!r} is not {expected}")
-        found[text] = meanings.get(code, number)
-    return np.array([found[text] for text in texts], float)
-
-
-def _number(text: str) -> float:
-    """NumPy's savetxt writes the class 1 as 1.000000000000000000e+00."""
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return nan

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from wardfed_client.networks.form import Form
-from wardfed_client.networks.inference import apply
 from wardfed_client.networks.model_file import Description, load_network, read_description
-from wardfed_client.networks.network import seeded
+from wardfed_client.networks.own_saved import network_to_export
 from wardfed_client.networks.prepare import sized, standardised
 from wardfed_client.networks.scoring import logits_of
 from wardfed_common.errors import WardfedError
@@ -53,9 +52,8 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
     elif data is None:
         raise WardfedError("a factory builds this network from data: give --study and --data")
     else:
-        with seeded(0):
-            network = apply(folder, data, None, study, "predict").network
-            *inputs, _ = network.batch(network.training[[0, 0, 0]])
+        network = network_to_export(folder, description, study, data)
+        *inputs, _ = (each.cpu() for each in network.batch(network.training[[0, 0, 0]]))
         module, axes = network.module.cpu(), [0]
         names = ["input"] if len(inputs) == 1 else [f"input_{k}" for k in range(len(inputs))]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists optional packages

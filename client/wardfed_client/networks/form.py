@@ -14,6 +14,7 @@ from wardfed_common.study_model import Data
 
 Kind = Literal["images", "signals", "table"]
 Pixels = NDArray[np.float32]
+Indices = NDArray[np.intp]
 
 KINDS: tuple[Kind, ...] = ("images", "signals", "table")
 SMALLEST_SIDE = 8

@@ -10,15 +10,13 @@ from scipy.special import softmax
 from wardfed_client.networks import scoring
 from wardfed_client.networks.built_in import check_units, network_of
 from wardfed_client.networks.examples import Purpose, labelled, read_examples
-from wardfed_client.networks.model_file import WEIGHTS, Description, load_network, read_description
+from wardfed_client.networks.model_file import Description, load_network, read_description
 from wardfed_client.networks.network import Network, device, seeded
-from wardfed_client.networks.own_model import own_network
+from wardfed_client.networks.own_saved import network_to_score
 from wardfed_client.networks.store import scan
-from wardfed_client.networks.weights import load_weights
 from wardfed_client.report.predictions import class_predictions
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
-from wardfed_common.study import read_study
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def apply(
     if description.diverged:
         log.warning("the training of this model oscillated or diverged")
     if (form := description.form) is None:
-        network = _own(folder, path, study, description)
+        network = network_to_score(folder, description, study, path, is_by_row=purpose == "predict")
         return Applied(description, network, len(network.training), [])
     data, scaling = description.data, description.scaling
     examples = read_examples(path, data, columns, purpose, form.size[0])
@@ -95,18 +93,3 @@ def apply(
         for file in examples.files
     ]
     return Applied(description, replace(network, training=used), len(examples), files)
-
-
-def _own(folder: Path, data: Path, study_file: Path | None, description: Description) -> Network:
-    """A model folder holds no code, so that one from elsewhere is safe to open."""
-    if study_file is None:
-        raise WardfedError(
-            f"the network in {folder} is built by {description.model.factory}: name its study "
-            "file with --study, as no code is ever taken from a model's folder"
-        )
-    study = read_study(study_file)
-    if study.model.factory is None:
-        raise WardfedError(f"{study_file} has no model.factory, so it did not make this model")
-    network = own_network(study, study_file, data, to_score=True)
-    load_weights(network.module, folder / WEIGHTS)
-    return replace(network, classes=description.classes)

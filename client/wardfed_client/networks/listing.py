@@ -1,14 +1,13 @@
 """Finds what a path holds: an .npz, a table, or files with their labels."""
 
-import csv
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from wardfed_client.tables.files import PARQUET, TEXT, WORKBOOKS, Table, read_table
+from wardfed_client.tables.files import PARQUET, TEXT, WORKBOOKS, Table
 from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
 from wardfed_common.study_model import folded
 
 PHOTOS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
@@ -18,8 +17,7 @@ TABLES = (*TEXT, *WORKBOOKS, *PARQUET)
 LABEL = "label"
 
 _DICOM_MARK = 128  # where a DICOM file says so
-_LONGEST_LINE = 1 << 17
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|nan|NaN|NA|\?|")
+_OTHER_IMAGES = (".webp", ".gif", ".jfif", ".jp2", ".heic", ".avif", ".pgm", ".nii", ".gz", ".npy")
 
 
 def locate(path: Path) -> tuple[Path | None, list[Path]]:
@@ -28,7 +26,8 @@ def locate(path: Path) -> tuple[Path | None, list[Path]]:
         raise WardfedError(f"cannot read {path}: there is no such file or folder")
     if not path.is_dir():
         return (None, [path]) if is_example(path) else (path, [])
-    files = [file for file in _walk(path) if is_example(file)]
+    everything = _walk(path)
+    files = [*filter(is_example, everything)]
     beside = [f for f in sorted(path.iterdir()) if f.is_file() and f.name[0] not in ".~"]
     found = [file for file in beside if file.suffix.lower() in (".npz", *TABLES)]
     # Beside other data, a text file is a read-me or a list of checksums.
@@ -39,6 +38,12 @@ def locate(path: Path) -> tuple[Path | None, list[Path]]:
         )
     if not found and not files:
         raise WardfedError(f"{path} holds no .npz, table, image, DICOM file or WFDB record")
+    others = [file for file in everything if file.suffix.lower() in _OTHER_IMAGES]
+    if others and not found:
+        log.warning(
+            f"{len(others):,} files are left out, as {others[0].suffix.lower()} cannot be read: "
+            f"convert {others[0]} and the like to PNG"
+        )
     return (found[0] if found else None), files
 
 
@@ -55,6 +60,10 @@ def is_example(file: Path) -> bool:
         return False
     with file.open("rb") as opened:
         return opened.read(_DICOM_MARK + 4)[_DICOM_MARK:] == b"DICM"
+
+
+def is_dicom(example: Path) -> bool:
+    return example.suffix.lower() not in (*PHOTOS, RECORD)
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -84,63 +93,56 @@ def class_folders(folder: Path, files: Sequence[Path]) -> list[str]:
     return [file.relative_to(folder).parts[0] for file in files]
 
 
-def open_table(path: Path, columns: Sequence[str] | None, sheet: str | None) -> tuple[Table, bool]:
-    """Every column, and whether they have names. Those of a file with no header count from 1."""
-    top = [] if columns or path.suffix.lower() in (*WORKBOOKS, *PARQUET) else _first_row(path)
-    names, has_header = [name for name in top if name], not _is_data(top)
-    if not has_header:
-        table = read_table(path, None, [str(place + 1) for place in range(len(top))])
-    else:  # a first row of one cell is a title
-        wanted = {name: name for name in names} if len(names) > 1 else None
-        table = read_table(path, wanted, columns, sheet)
-    if not len(table.rows):
-        raise WardfedError(f"{path} has a header and no rows")
-    return table, has_header
-
-
-def _first_row(path: Path) -> list[str]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        line = file.readline(_LONGEST_LINE)
-    separator = next((mark for mark in "\t;|" if mark in line), ",")
-    return [cell.strip() for row in csv.reader([line], delimiter=separator) for cell in row]
-
-
-def _is_data(row: list[str]) -> bool:
-    """Numbers after the first cell, which may be a class; but not columns named 0, 1, 2."""
-    counting = [[str(first + place) for place in range(len(row) - 1)] for first in (0, 1, 2)]
-    return any(row[1:]) and all(map(_NUMBER.fullmatch, row[1:])) and row[1:] not in counting
-
-
 def column_named(table: Table, name: str) -> str | None:
     return next((column for column in table.cells.columns if folded(column) == folded(name)), None)
 
 
-def texts_of(table: Table, name: str) -> list[str]:
+def column_of(table: Table, name: str) -> str:
     if (column := column_named(table, name)) is None:
         some = ", ".join(map(repr, table.cells.columns[:8]))
         raise WardfedError(f"{table.path} has no column {name!r}. Its columns start with {some}")
-    return [cell.strip() for cell in table.cells[column].cast(str).fill_null("")]
+    return column
+
+
+def texts_of(table: Table, name: str) -> list[str]:
+    return [cell.strip() for cell in table.cells[column_of(table, name)].cast(str).fill_null("")]
 
 
 def named_files(table: Table, column: str, files: Sequence[Path]) -> list[Path]:
-    """The file of each row, named by its path from the table or by itself, with any suffix."""
+    """The file of each row, named by its path from the table or by itself, with any suffix.
+
+    A name with no exact match may take a file that no other row has, if they are `_alike`.
+    """
+    folder, texts = table.path.parent, texts_of(table, column)
     known: dict[str, set[Path]] = defaultdict(set)
     for file in files:
-        within = file.relative_to(table.path.parent)
-        for name in (within, within.with_suffix(""), file.name, file.stem):
-            known[str(name)].add(file)
-    found = []
-    for row, name in zip(table.rows, texts_of(table, column), strict=True):
-        path = Path(name.replace("\\", "/"))
+        within = file.relative_to(folder)
+        for name in map(str, (within, within.with_suffix(""), file.name, file.stem)):
+            known[name].add(file)
+
+    def exactly(path: Path) -> set[Path]:
         matches = known.get(str(path), set())
-        if (table.path.parent / path) in matches or (not matches and _is_elsewhere(table, path)):
-            matches = {table.path.parent / path}
+        is_path = folder / path in matches or (not matches and _is_elsewhere(folder / path))
+        return {folder / path} if is_path else matches
+
+    paths = [Path(text.replace("\\", "/")) for text in texts]
+    found = [*map(exactly, paths)]
+    if not all(found):
+        taken, spare = set().union(*found), defaultdict[str, set[Path]](set)
+        for name, matches in known.items():
+            spare[_alike(name)] |= matches - taken
+        found = [each or spare[_alike(str(path))] for each, path in zip(found, paths, strict=True)]
+    for row, text, matches in zip(table.rows, texts, found, strict=True):
         if len(matches) != 1:
             problem = f"{len(matches)} files: give its path" if matches else "no image or record"
-            raise WardfedError(f"{table.path}, row {row}: {name!r} names {problem}")
-        found.append(next(iter(matches)))
-    return found
+            raise WardfedError(f"{table.path}, row {row}: {text!r} names {problem}")
+    return [file for (file,) in found]
 
 
-def _is_elsewhere(table: Table, path: Path) -> bool:
-    return (file := table.path.parent / path).is_file() and is_example(file)
+def _alike(name: str) -> str:
+    """Windows ignores letter case, and Excel turns 007 into 7."""
+    return name.lstrip("0").zfill(1) if name.isdecimal() else folded(name)
+
+
+def _is_elsewhere(file: Path) -> bool:
+    return file.is_file() and is_example(file)

@@ -21,7 +21,8 @@ import torch
 from torch import Tensor
 
 from wardfed_client import fedpd
-from wardfed_client.networks.network import BATCH_SIZE, Indices, Network, forward, set_mode
+from wardfed_client.networks.form import Indices
+from wardfed_client.networks.network import BATCH_SIZE, Network, forward, set_mode
 from wardfed_client.networks.weights import Weights
 from wardfed_common.study import Study, Training
 

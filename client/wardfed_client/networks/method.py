@@ -12,16 +12,17 @@ from torch import Tensor
 from wardfed_client import fedpd
 from wardfed_client.averaging import Averaging
 from wardfed_client.contract import Arrays, Progress
+from wardfed_client.history import extended
 from wardfed_client.networks import optimiser_state
+from wardfed_client.networks.form import Indices
 from wardfed_client.networks.local_round import Local, rule_of, train
-from wardfed_client.networks.network import Indices, seeded
+from wardfed_client.networks.network import seeded
 from wardfed_client.networks.scoring import loss_and_accuracy
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Floats, Values, Vector
 
 # The most examples that a hospital looks at for each point of the learning curves.
 WATCHED_TRAINING, WATCHED_HELD = 128, 512
-LONGEST_CURVE = 128
 _BLOWN_UP = 20  # times the first loss, or 1 if that is more
 _PATIENCE = 3  # rounds
 
@@ -52,6 +53,7 @@ class NetworkMethod:
         return Averaging(self.local.weights.sizes)
 
     def start(self, before: Progress) -> Progress:
+        """The curve has rows of rounds done, training loss, held-out loss and accuracy."""
         progress = self._averaging.start(before)
         return replace(progress, notes={"curve": np.zeros((0, 4)), **progress.notes})
 
@@ -123,14 +125,6 @@ class NetworkMethod:
     def _tensor(self, array: Floats) -> Any:
         like = self.local.weights.initial
         return torch.tensor(array, dtype=like.dtype, device=like.device)
-
-
-def extended(curve: Vector, point: list[float]) -> Vector:
-    """Rows of rounds done, training loss, held-out loss and held-out accuracy."""
-    curve = curve[curve[:, 0] < point[0]]  # a new edition counts from the start again
-    if len(curve) >= LONGEST_CURVE:
-        curve = np.delete(curve, 1 + np.argmin(curve[2:, 0] - curve[:-2, 0]), axis=0)
-    return np.vstack([curve, point])
 
 
 def is_unsettled(curve: Vector) -> bool:

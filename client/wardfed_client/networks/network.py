@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from wardfed_client.contract import Arrays
 from wardfed_client.custom import ONE_AT_A_TIME
+from wardfed_client.networks.form import Indices
 
 BATCH_SIZE = 32
 
-Indices = NDArray[np.intp]
 Batch = Sequence[Tensor]
 """The module's inputs, and last the targets."""
 

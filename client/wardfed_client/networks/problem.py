@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.history import extended
 from wardfed_client.networks import scoring
-from wardfed_client.networks.form import Form
+from wardfed_client.networks.form import Form, Indices
 from wardfed_client.networks.local_round import Local
-from wardfed_client.networks.method import ADVICE, NetworkMethod, extended, is_unsettled
+from wardfed_client.networks.method import ADVICE, NetworkMethod, is_unsettled
 from wardfed_client.networks.model_file import Description, write_model
-from wardfed_client.networks.network import Indices, Network, seeded
+from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.reporting import Findings, write_report
 from wardfed_client.networks.set_up import Totals

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client.networks.network import Indices, Network, forward, set_mode
+from wardfed_client.networks.form import Indices
+from wardfed_client.networks.network import Network, forward, set_mode
 from wardfed_client.tables import scores
 from wardfed_client.tables.blocks import Blocks
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 
 _SPREAD = 2.0  # of the bins' edges in log odds: networks are surer than regressions
@@ -42,6 +44,8 @@ def outputs_of(network: Network, indices: Indices) -> tuple[Vector, Vector]:
     """A row of logits or values for each example, and its first target."""
     found, truth = [], []
     for count, outputs, targets in _passes(network, indices):
+        if not isinstance(outputs, Tensor):
+            raise WardfedError("model.factory: to predict, the model must give one tensor")
         rows = logits_of(outputs) if network.classes else outputs.reshape(count, -1)
         found.append(rows.double().cpu().numpy())
         truth.append(targets.reshape(count, -1)[:, 0].double().cpu().numpy())
@@ -58,6 +62,11 @@ def score_sums(network: Network, indices: Indices, bins: int) -> Blocks:
     outputs, truth = outputs_of(network, indices)
     if not network.classes:
         return scores.regression_sums(outputs[:, 0], truth)
+    if (odd := ~np.isin(truth.round(), range(len(network.classes)))).any():
+        raise WardfedError(
+            f"model.factory: a target is {truth[odd][0]:g}, and the classes count from 0 to "
+            f"{len(network.classes) - 1}. Leave out the examples that have no class"
+        )
     edges = edges_for(len(network.classes), bins)
     return scores.classification_sums((outputs[:, 1:] - outputs[:, :1]).T, truth.round(), edges)
 

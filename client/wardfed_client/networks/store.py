@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from wardfed_client.networks.examples import Examples
-from wardfed_client.networks.form import Form, Pixels, conformed
-from wardfed_client.networks.network import Indices
+from wardfed_client.networks.form import Form, Indices, Pixels, conformed
 from wardfed_client.networks.prepare import sized
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data

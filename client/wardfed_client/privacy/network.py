@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.networks import set_up
-from wardfed_client.networks.built_in import BuiltIn, Mask, network_of, patients_of, read_built_in
+from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
 from wardfed_client.networks.form import Form, form_of
 from wardfed_client.networks.model_file import Description, write_model
+from wardfed_client.networks.patients import patients_of
 from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.scoring import outputs_of
 from wardfed_client.networks.weights import Weights, digest_of
@@ -20,6 +21,7 @@ from wardfed_client.privacy.dp_sgd import Patients, PrivateSteps
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.reporting import write_report
 from wardfed_client.privacy.scoring import Score, score_of, score_sums
+from wardfed_client.tables.rows import Mask
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data

@@ -83,6 +83,7 @@ def split(
     patient: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Keep each patient in one hospital.")
     ] = None,
+    file: Annotated[str, typer.Option(metavar="COLUMN", help="That names the files.")] = "file",
     local_servers: Annotated[int, typer.Option(min=0, help="In the federation file.")] = 0,
     seed: Annotated[int, typer.Option(min=0, help="Of the deal.")] = 0,
 ) -> None:
@@ -92,7 +93,7 @@ def split(
 
     with needing_torch():
         counts = split(
-            data, out, Deal(hospitals, by, dirichlet, label, patient, seed), local_servers
+            data, out, Deal(hospitals, by, dirichlet, label, patient, seed, file), local_servers
         )
     for name, count in counts.items():
         print(f"{name}: {count:,}")

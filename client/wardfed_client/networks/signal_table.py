@@ -1,0 +1,77 @@
+"""Reads a table whose columns the study does not name, such as one with a signal in each row."""
+
+import csv
+import re
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.tables.cells import ALWAYS_MISSING, read_numbers
+from wardfed_client.tables.files import HEADER_WITHIN, PARQUET, WORKBOOKS, Table, read_table
+from wardfed_common.errors import WardfedError
+from wardfed_common.study_model import folded, folded_code
+
+FIRST_COLUMN = "1"
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|nan|NaN|NA|\?|")
+_PLACE = re.compile(r"\d+(?:[.,]\d+)?")
+_LONGEST_LINE = 1 << 17  # the csv module's limit on one field
+
+
+def whole_table(
+    path: Path, label: str, columns: Sequence[str] | None = None, sheet: str | None = None
+) -> tuple[Table, bool]:
+    """Every column, and whether they have names. Those of a file with no header count from 1."""
+    first = [] if columns else _first_row(path, sheet)
+    is_bare = _is_data(first, label)
+    if is_bare:
+        columns = [str(place + 1) for place in range(len(first))]
+    table = read_table(path, None, columns, sheet)
+    if not len(table.rows):
+        raise WardfedError(f"{path} has a header and no rows")
+    return table, not is_bare
+
+
+def _first_row(path: Path, sheet: str | None) -> list[str]:
+    """Below any title. `read_table` would take it for names, and refuse two equal samples."""
+    if path.suffix.lower() in PARQUET:
+        return []
+    if path.suffix.lower() in WORKBOOKS:
+        return read_table(path, None, None, sheet).cells.columns
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in islice(iter(lambda: file.readline(_LONGEST_LINE), ""), HEADER_WITHIN):
+            separator = next((mark for mark in "\t;|" if mark in line), ",")
+            row = [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
+            if any(row[1:]):
+                return row
+    return []
+
+
+def _is_data(row: list[str], label: str) -> bool:
+    """Numbers after the first cell, which may be a class; but not columns named 0, 1, 2."""
+    if not row or folded(row[0]) == folded(label):
+        return False
+    counting = [[str(first + place) for place in range(len(row) - 1)] for first in (0, 1, 2)]
+    return any(row[1:]) and all(map(_NUMBER.fullmatch, row[1:])) and row[1:] not in counting
+
+
+def signals_in(table: Table, others: Sequence[str], decimal: str | None) -> NDArray[np.float32]:
+    """The samples' columns are named alike, and go in the order of the numbers in their names."""
+    names = [name for name in table.cells.columns if folded(name) not in map(folded, others)]
+    stems = [_PLACE.sub("#", folded(name)) for name in names]
+    usual = max(set(stems), key=lambda stem: (stems.count(stem), stem), default="")
+    if odd := [n for n, stem in zip(names, stems, strict=True) if stem != usual or "#" not in stem]:
+        raise WardfedError(
+            f"{table.path}: the column {odd[0]!r} is not the label, the patient, the file or a "
+            "numbered sample of a signal. Name it in data.label, data.patient or data.file; for "
+            "a table of features, list them in data.numeric and data.categorical"
+        )
+    if not names:
+        raise WardfedError(f"{table.path} has no samples beside its label")
+    names.sort(key=lambda name: [float(n.replace(",", ".")) for n in _PLACE.findall(name)])
+    missing = set(map(folded_code, ALWAYS_MISSING))
+    numbers = read_numbers(table, dict.fromkeys(names, missing), decimal)
+    return np.stack([numbers[name] for name in names], axis=1, dtype=np.float32)[:, None]

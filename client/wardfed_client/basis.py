@@ -13,6 +13,7 @@ import safetensors.numpy
 from cryptography.exceptions import InvalidTag
 
 from wardfed_client.contract import Census, Problem, Progress
+from wardfed_client.history import extended
 from wardfed_common import sealed_sum
 from wardfed_common.answers import fresh
 from wardfed_common.errors import StudyError, WardfedError
@@ -22,7 +23,6 @@ from wardfed_common.parcel import Blob
 from wardfed_common.study import FEWEST_HOSPITALS
 from wardfed_common.wire_pb2 import SET_UP, TRAIN, Ask, Sum
 
-LONGEST_HISTORY = 128
 _NOTE = "note/"
 
 
@@ -126,13 +126,6 @@ def _after(basis: Basis, total: Sum, values: Values, problem: Callable[[Census],
         basis = replace(basis, since=total.exchange)
     if not progress.repeat:
         round_ = max(each.round for each in total.contributions)
-        basis = replace(basis, history=_extended(basis.history, round_, progress))
+        point = [round_, progress.loss, progress.distance]
+        basis = replace(basis, history=extended(basis.history, point))
     return replace(basis, progress=progress)
-
-
-def _extended(history: Vector, round_: int, progress: Progress) -> Vector:
-    history = history[history[:, 0] < round_]  # a new edition counts from one again
-    if len(history) >= LONGEST_HISTORY:
-        gaps = history[2:, 0] - history[:-2, 0]
-        history = np.delete(history, 1 + np.argmin(gaps), axis=0)
-    return np.vstack([history, [round_, progress.loss, progress.distance]])

@@ -145,3 +145,13 @@ def test_a_model_that_cuts_or_pads_tells_a_label_from_a_sample(tmp_path, size):
     for columns in ([SIGNALS], [GIVEN["labels"], SIGNALS]):
         np.savetxt(file := tmp_path / "a.csv", np.column_stack(columns), delimiter=",")
         np.testing.assert_array_equal(signals_to_predict(file, size, size=[size]), SIGNALS)
+
+
+@pytest.mark.parametrize("purpose", ["train", "evaluate", "predict"])
+def test_one_columns_file_that_renames_the_patient_serves_every_purpose(tmp_path, purpose):
+    (tmp_path / "rows.csv").write_text("mrn,age,label\np1,60,ill\np2,70,well\n")
+    (columns := tmp_path / "columns.toml").write_text('names = { who = "mrn" }')
+    data = Data(**CLASSES, label="label", numeric=["age"], patient="who")
+    examples = read_examples(tmp_path / "rows.csv", data, columns, purpose)
+    assert [examples.read(index).values.item() for index in range(2)] == [60, 70]
+    assert examples.patients == (["p1", "p2"] if purpose == "train" else [])

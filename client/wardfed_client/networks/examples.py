@@ -71,10 +71,7 @@ def read_examples(
 ) -> Examples:
     """`samples` is the length of a saved model's signals."""
     data = data.model_copy(update={"label": data.label or LABEL})
-    # A columns file may rename the columns of files and patients too.
-    extra = (*data.numeric, data.file, *filter(None, [data.patient]))
-    own = read_own_names(columns, data.model_copy(update={"numeric": extra}))
-    request = _Request(data, own, purpose, samples)
+    request = _Request(data, read_own_names(columns, data), purpose, samples)
     if data.features:
         examples = _from_features(path, columns, request)
     else:

@@ -12,7 +12,7 @@ from wardfed_client.networks.listing import column_of, texts_of
 from wardfed_client.tables.cells import read_numbers
 from wardfed_client.tables.files import Table
 from wardfed_client.tables.own_names import OwnNames
-from wardfed_client.tables.rows import _level_codes, _missing_codes
+from wardfed_client.tables.rows import level_codes, missing_codes
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data, folded_code
@@ -38,7 +38,7 @@ def labels_in(table: Table, name: str, data: Data, own: OwnNames) -> Vector:
         texts = texts_of(table, name)
         return labels_from(texts, lambda i: f"{table.path}, row {table.rows[i]}", data, own)
     column = column_of(table, name)
-    return read_numbers(table, {column: _missing_codes(data.label, data, own)}, own.decimal)[column]
+    return read_numbers(table, {column: missing_codes(data.label, data, own)}, own.decimal)[column]
 
 
 def are_classes(texts: Sequence[str], data: Data, own: OwnNames) -> bool:
@@ -47,8 +47,8 @@ def are_classes(texts: Sequence[str], data: Data, own: OwnNames) -> bool:
 
 
 def _meanings(data: Data, own: OwnNames) -> dict[str, float]:
-    classes = _level_codes(data.label, data, own) if data.classes else {}
-    return {**dict.fromkeys(_missing_codes(data.label, data, own), nan), **classes}
+    classes = level_codes(data.label, data, own) if data.classes else {}
+    return {**dict.fromkeys(missing_codes(data.label, data, own), nan), **classes}
 
 
 def _code(text: str, meanings: dict[str, float]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from wardfed_client.tables.files import PARQUET, TEXT, WORKBOOKS, Table
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
+from wardfed_common.names import quoted
 from wardfed_common.study_model import folded
 
 PHOTOS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
@@ -99,7 +100,7 @@ def column_named(table: Table, name: str) -> str | None:
 
 def column_of(table: Table, name: str) -> str:
     if (column := column_named(table, name)) is None:
-        some = ", ".join(map(repr, table.cells.columns[:8]))
+        some = quoted(table.cells.columns, 8)
         raise WardfedError(f"{table.path} has no column {name!r}. Its columns start with {some}")
     return column
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Site
+from wardfed_client.contract import Keys, Site
 from wardfed_client.networks.examples import Examples
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.listing import is_dicom
-from wardfed_client.tables.row_keys import Keys, held_out
+from wardfed_client.tables.row_keys import held_out
 from wardfed_common.logs import log
 from wardfed_common.study_model import folded_code
 

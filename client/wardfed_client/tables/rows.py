@@ -107,7 +107,7 @@ def _open(path: Path, names: Sequence[str], data: Data, own: OwnNames) -> Table:
 
 
 def _values(table: Table, names: Sequence[str], data: Data, own: OwnNames) -> dict[str, Vector]:
-    missing = {name: _missing_codes(name, data, own) for name in names}
+    missing = {name: missing_codes(name, data, own) for name in names}
     numeric = {name: codes for name, codes in missing.items() if name not in data.levels}
     numbers = read_numbers(table, numeric, own.decimal)
     return {
@@ -117,13 +117,13 @@ def _values(table: Table, names: Sequence[str], data: Data, own: OwnNames) -> di
 
 
 def _levels(table: Table, column: str, data: Data, own: OwnNames, missing: set[str]) -> Vector:
-    codes = _level_codes(column, data, own)
+    codes = level_codes(column, data, own)
     groups = (*codes_of(data.levels[column]), *own.levels.get(column, {}).values())
     spelt = dict.fromkeys(code for group in groups for code in group if folded_code(code) in codes)
     return read_levels(table, column, codes, missing, [*spelt])
 
 
-def _missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:
+def missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:
     listed = (
         code
         for source in (data.missing_codes, own.missing_codes)
@@ -133,7 +133,7 @@ def _missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:
     return {folded_code(code) for code in (*ALWAYS_MISSING, *listed)}
 
 
-def _level_codes(column: str, data: Data, own: OwnNames) -> dict[str, int]:
+def level_codes(column: str, data: Data, own: OwnNames) -> dict[str, int]:
     levels = data.levels[column]
     study = {folded_code(c): place for place, group in enumerate(codes_of(levels)) for c in group}
     named = {folded_code(name): place for place, name in enumerate(levels)} | study
@@ -162,7 +162,7 @@ def _conditions(table: Table, data: Data, own: OwnNames) -> tuple[Mask, dict[str
                 values = _is_among(table, column, bound, data, own)
                 passes = values == (test == "one_of")
             else:
-                missing = {column: _missing_codes(column, data, own)}
+                missing = {column: missing_codes(column, data, own)}
                 values = read_numbers(table, missing, own.decimal)[column]
                 passes = _COMPARISONS[test](values, bound)
             failed |= ~passes & ~np.isnan(values)
@@ -178,7 +178,7 @@ def _is_among(table: Table, column: str, codes: Sequence[str], data: Data, own: 
         members = set(map(folded_code, group))
         if folded_code(name) in listed or members <= listed:
             listed |= {folded_code(name), *members}
-    meanings = dict.fromkeys(_missing_codes(column, data, own), nan) | dict.fromkeys(listed, 1.0)
+    meanings = dict.fromkeys(missing_codes(column, data, own), nan) | dict.fromkeys(listed, 1.0)
     for level, own_codes in own.levels.get(column, {}).items():
         meanings |= dict.fromkeys(map(folded_code, own_codes), float(folded_code(level) in listed))
     return read_codes(table, column, lambda code: meanings.get(code, 0.0))

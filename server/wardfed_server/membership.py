@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from wardfed_common.names import listed
 from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL, Study
 from wardfed_common.study_model import TABLE_KINDS
-from wardfed_common.wire_pb2 import Member, Notice, ServerState, Standing
+from wardfed_common.wire_pb2 import Member, Notice, Rows, ServerState, Standing
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,13 @@ def review(
     state: ServerState, callers: Mapping[str, Standing], gone: Mapping[str, str], quorum: int
 ) -> Review:
     """`callers` are the connected hospitals that hold this study; `gone` are to be dropped."""
+    counted: defaultdict[str, set[bytes]] = defaultdict(set)
+    for member in (member for each in state.counted for member in each.members):
+        counted[member.name].add(member.rows_id)
     notices = {
-        each.session: notice for each in callers.values() if (notice := _refusal(state, each))
+        each.session: notice
+        for name, each in callers.items()
+        if (notice := _refusal(each.rows, state.width, counted[name]))
     }
     sound = {name: each for name, each in callers.items() if each.session not in notices}
     members = {
@@ -123,12 +128,12 @@ def _plain(member: Member) -> Member:
     )
 
 
-def _refusal(state: ServerState, caller: Standing) -> Notice | None:
-    if caller.rows.width != state.width:
-        text = f"its model has {caller.rows.width} values, and the study's has {state.width}"
+def _refusal(rows: Rows, width: int, counted: set[bytes]) -> Notice | None:
+    """`counted` are the ids of the rows that this hospital has been summed with."""
+    if rows.width != width:
+        text = f"its model has {rows.width} values, and the study's has {width}"
         return Notice(kind=Notice.REFUSE, text=text)
-    counted = {m.rows_id for each in state.counted for m in each.members if m.name == caller.name}
-    if counted <= {caller.rows.id, *caller.rows.earlier}:
+    if counted <= {rows.id, *rows.earlier}:
         return None
     return Notice(
         kind=Notice.REFUSE,

@@ -19,7 +19,7 @@ x-demo: &demo
 
 x-node: &node
   <<: *demo
-  restart: on-failure
+  restart: on-failure:10
   tmpfs: [/tmp]
   environment:
     no_proxy: "*"

@@ -1,16 +1,21 @@
 """What an operator uses before and during a run."""
 
 import json
+import os
 import re
 import sys
 import urllib.request
+from dataclasses import replace
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import TWO_CLUSTERS, wardfed, write_study
+from wardfed_common.errors import WardfedError
 from wardfed_common.kit import read_kit
 from wardfed_common.link.dial import Route
+from wardfed_deploy.handover import hand_over
+from wardfed_deploy.launch import Launch, services_of
 
 
 def test_status_health_metrics_and_json_logs(federation):
@@ -113,6 +118,54 @@ def test_two_studies_in_a_row_on_servers_that_stay_up(federation, tmp_path):
     assert net.finish(but=["server", "north"], study="second")["converged"]
     assert net.error(study="second") < 1e-5
     assert net.summary() == first
+
+
+def test_servers_hear_of_a_hospital_that_cannot_start_and_not_why(federation, tmp_path):
+    net = federation({"north": ["a", "b"], "server": ["c"]})
+    good = net.problems["a"]
+    net.give({"a": good | {"rows": 0}})
+    net.start_all(but=["a", "c"])
+    net["server"].says("b joined")
+    assert net.start("a").ends() == 1
+    assert net.start("c", study=tmp_path / "absent.toml").ends() == 1
+    for name in "ac":
+        net["server"].says(f"{name} stopped: it could not start")
+    assert "`rows` must be" in net["a"].lines[-1]
+    assert "`rows`" not in net["server"].log + net["north"].log
+    assert "a: stopped (it could not" in wardfed("status", "--kit", net.kits / "server").stdout
+
+    second = net.spawn(net.command("b", study=tmp_path / "absent.toml", state=tmp_path / "other"))
+    assert second.ends() == 1  # and the sound b is left alone
+    net.give({"a": good})
+    for name in "ac":
+        net.start(name)
+    assert net.finish()["hospitals"] == list("abc")
+    assert net.error() < 1e-5
+
+
+def test_a_factory_that_exits_with_a_message_has_it_shown(federation):
+    net = federation(TWO_CLUSTERS)
+    (net.folder / "quadratic.py").write_text("import sys\nsys.exit('no scans here')")
+    assert net.start("a").ends() == 1
+    assert net["a"].log.endswith("a: error: no scans here\n")
+
+
+def test_a_kit_is_not_handed_over_without_its_policy_or_to_a_name(federation, tmp_path):
+    kit, places = federation(TWO_CLUSTERS).kits / "a", (tmp_path / "copy", tmp_path / "state")
+    with pytest.raises(WardfedError, match="WARDFED_USER must be numbers"):
+        hand_over(kit, *places, "nurse")
+    (kit / "policy.toml").symlink_to(tmp_path / "not-in-the-container.toml")
+    with pytest.raises(WardfedError, match="is a link that leaves the kit"):
+        hand_over(kit, *places, f"{os.getuid()}:{os.getgid()}")
+
+
+def test_launch_shows_a_factory_only_the_files_that_are_named(federation, tmp_path):
+    net = federation(TWO_CLUSTERS)
+    launch = Launch(read_kit(net.kits / "a"), tmp_path / "state", net.study, beside=[net.data])
+    targets = {each.split(":")[1] for each in services_of(launch)[1]["volumes"]}
+    assert targets == {"/kit", "/state", "/study/study.toml", "/study/quadratic.py", "/study/data"}
+    with pytest.raises(WardfedError, match="is not inside the study's folder"):
+        services_of(replace(launch, beside=[net.folder / ".."]))
 
 
 def test_help_lists_every_command_and_loads_nothing_heavy():

@@ -37,11 +37,8 @@ def check_site(
     if study:
         finding = _finding("study", lambda: _study(kit, study))
         yield finding
-        site = (
-            Site(kit.name, read_study(study), study, data, columns or kit.columns(), policy)
-            if finding[0]
-            else None
-        )
+        if finding[0]:
+            site = Site(kit.name, read_study(study), study, data, columns or kit.columns(), policy)
     cohort = None
     if data and role == Role.HOSPITAL:
         read = cache(lambda: _cohort(site))
@@ -57,7 +54,7 @@ def check_site(
 def _finding(what: str, check: Callable[[], str]) -> Finding:
     try:
         return True, what, check()
-    except WardfedError as error:
+    except (WardfedError, OSError) as error:
         return False, what, str(error)
 
 

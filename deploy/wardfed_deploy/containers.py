@@ -13,6 +13,8 @@ from wardfed_common.kit import Description
 
 IMAGE = "wardfed"
 USER = "10001:10001"
+RESTARTS = 10
+"""Since the last launch or reboot. Docker cannot tell a crash from an error that will recur."""
 
 Service = dict[str, Any]
 
@@ -35,7 +37,7 @@ def node_service(
     service = _confined(image) | {
         "command": [COMMANDS[role], "--kit", "/kit", "--state", "/state", *options],
         "user": user,
-        "restart": "on-failure",  # a node that has finished exits 0, and stays stopped
+        "restart": f"on-failure:{RESTARTS}",  # a node that has finished exits 0, and stays stopped
         "tmpfs": ["/tmp"],
         "volumes": list(volumes),
         "environment": dict(environment),

@@ -5,11 +5,13 @@ python -m wardfed_deploy.handover UID:GID demo       provisions the demo, for ev
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
 from wardfed_common import kit as files
 from wardfed_common import store
+from wardfed_common.errors import WardfedError
 
 _OPTIONAL = (files.POLICY, files.COLUMNS)
 _PARTS = (
@@ -24,14 +26,17 @@ _PARTS = (
 
 
 def hand_over(kit: Path, copy: Path, state: Path, user: str) -> None:
+    if not (ids := re.fullmatch(r"(\d+)(?::(\d+))?", user)):
+        raise WardfedError(f"WARDFED_USER must be numbers, as `id` shows them: uid:gid, not {user}")
     for name in (name for name in _OPTIONAL if not (kit / name).exists()):
+        if (kit / name).is_symlink():  # or the node would run without its policy
+            raise WardfedError(f"{name} is a link that leaves the kit: put the file itself there")
         (copy / name).unlink(missing_ok=True)
     for file in (path for pattern in _PARTS for path in kit.glob(pattern)):
         store.write_file(copy / file.relative_to(kit), [file.read_bytes()], 0o600)
     state.mkdir(exist_ok=True)
-    uid, _, gid = user.partition(":")
     for path in (copy, state, *copy.rglob("*"), *state.rglob("*")):
-        os.chown(path, int(uid), int(gid or uid), follow_symlinks=False)
+        os.chown(path, int(ids[1]), int(ids[2] or ids[1]), follow_symlinks=False)
 
 
 def _demo(user: str) -> None:
@@ -51,7 +56,10 @@ def _demo(user: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[2:] == ["demo"]:
-        _demo(sys.argv[1])
-    else:
-        hand_over(Path("/source"), Path("/kit"), Path("/state"), sys.argv[1])
+    try:
+        if sys.argv[2:] == ["demo"]:
+            _demo(sys.argv[1])
+        else:
+            hand_over(Path("/source"), Path("/kit"), Path("/state"), sys.argv[1])
+    except (WardfedError, OSError) as error:
+        sys.exit(f"the kit could not be handed over: {error}")

@@ -1,29 +1,30 @@
-"""Starts a node as a restarting container, and follows its log; saves the image as a file."""
+"""Starts a node as a restarting container, and says how it ended; saves the image as a file."""
 
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from time import time
-from typing import Any
 
 import docker
 from docker.errors import DockerException, ImageNotFound, NotFound
 from docker.models.containers import Container
 from docker.types import DeviceRequest
+from requests import RequestException
 
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
 from wardfed_common.factory import factory_code
 from wardfed_common.identity import Role
 from wardfed_common.kit import Kit
-from wardfed_common.study import read_study
+from wardfed_common.logs import log
+from wardfed_common.study import Study, read_study
 from wardfed_deploy import containers
 from wardfed_deploy.containers import Service
+from wardfed_deploy.following import follow
+from wardfed_server import summary
 
 _LABEL = "wardfed.settings"
 
@@ -40,6 +41,9 @@ class Launch:
     proxy: str | None = None
     network: str | None = None
     gpu: bool = False
+    stay: bool = False
+    beside: Sequence[Path] = ()
+    """What the study's factory reads from its own folder."""
 
     @property
     def name(self) -> str:
@@ -48,16 +52,14 @@ class Launch:
 
 def services_of(launch: Launch) -> tuple[Service, Service]:
     """The step that hands the kit over, and the node."""
-    role, state, volume = (
-        launch.kit.identity.role,
-        str(launch.state.resolve()),
-        f"{launch.name}-kit",
-    )
-    volumes, options = [f"{volume}:/kit:ro", f"{state}:/state"], list(launch.options)
+    role, state = launch.kit.identity.role, str(launch.state.resolve())
+    volume = f"{launch.name}-kit"
+    volumes = [f"{volume}:/kit:ro", f"{state}:/state"]
+    options = [*launch.options, *["--stay"] * launch.stay]
     if role != Role.LOCAL_SERVER:
         if launch.study is None:
             raise WardfedError(f"a {role} needs --study")
-        volumes += _study_mounts(launch.study, whole_folder="--stay" in options)
+        volumes += _study_mounts(launch.study, launch.beside, whole_folder=launch.stay)
         options += ["--study", f"/study/{launch.study.name}"]
     for flag, path in (("data", launch.data), ("columns", launch.columns)):
         if path:
@@ -75,32 +77,23 @@ def services_of(launch: Launch) -> tuple[Service, Service]:
     )
 
 
-def start(launch: Launch, follow: bool) -> None:
+def start(launch: Launch) -> None:
+    """Returns only if the study has ended with a result."""
     handover, node = services_of(launch)
+    role = launch.kit.identity.role
+    study = read_study(launch.study) if launch.study and role != Role.LOCAL_SERVER else None
     launch.state.mkdir(parents=True, exist_ok=True)
     with _engine(launch.image) as engine:
-        settings = json.dumps([node, launch.gpu, launch.network], sort_keys=True)
-        container = _running(engine, launch.name, settings)
-        step = engine.containers.create(**_arguments(handover))
-        try:
-            step.start()
-            if step.wait()["StatusCode"]:
-                raise WardfedError(f"the kit could not be handed over: {step.logs().decode()}")
-        finally:
-            step.remove(force=True)
-        if container is None:
-            extra: Service = {"name": launch.name, "labels": {_LABEL: settings}}
-            if launch.gpu:
-                extra["device_requests"] = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
-            if launch.network:
-                extra["network"] = launch.network
-            if launch.network == "host":
-                node.pop("ports", None)
-            container = engine.containers.create(**_arguments(node), **extra)
-            container.start()
-        print(f"{launch.name} is running. To stop it: docker stop {launch.name}", file=sys.stderr)
-        if follow:
-            _follow(container)
+        settings = json.dumps([node, launch.gpu, launch.network, _versions(launch)], sort_keys=True)
+        running = _running(engine, launch.name, settings)
+        _hand_over(engine, handover)
+        follow(engine, running or _create(engine, launch, node, settings))
+    if study:
+        if not _has_result(role, launch.state / study.name, study):
+            raise WardfedError(
+                f"{launch.kit.name} has no result of the study {study.name}: the log above says why"
+            )
+        log.info(f"On this machine, the result is in {launch.state / study.name}")
 
 
 def save_image(image: str, file: Path) -> Path:
@@ -137,11 +130,16 @@ def _engine(image: str) -> Iterator[docker.DockerClient]:
         ) from None
     except DockerException as error:
         raise WardfedError(f"Docker: {getattr(error, 'explanation', error)}") from None
+    except RequestException:
+        raise WardfedError(
+            "lost Docker. A node that was running comes back with it, and the same command "
+            "then carries on"
+        ) from None
     finally:
         engine.close()
 
 
-def _study_mounts(study: Path, whole_folder: bool) -> list[str]:
+def _study_mounts(study: Path, beside: Sequence[Path], whole_folder: bool) -> list[str]:
     """Only the study's own files, unless a server is to find the next study beside them."""
     model, folder = read_study(study).model, study.resolve().parent
     if whole_folder:
@@ -151,10 +149,21 @@ def _study_mounts(study: Path, whole_folder: bool) -> list[str]:
     files = [study, *factory_code(model, study)] if model.factory else [study]
     if model.weights and (study.parent / model.weights).exists():  # a server needs none
         files.append(study.parent / model.weights)
+    for path in beside:
+        if study.parent.absolute() not in Path(os.path.normpath(path.absolute())).parents:
+            raise WardfedError(f"--with: {path} is not inside the study's folder, {study.parent}")
+    files += beside
     inside = [
         os.path.normpath(Path("/study", os.path.relpath(each, study.parent))) for each in files
     ]
-    return [f"{file.resolve()}:{target}:ro" for file, target in zip(files, inside, strict=True)]
+    sources = dict(zip(inside, files, strict=True))
+    return [f"{file.resolve()}:{target}:ro" for target, file in sources.items()]
+
+
+def _versions(launch: Launch) -> list[int]:
+    """A running node does not read these again, so a change of one is a change of settings."""
+    files = (None if launch.stay else launch.study, launch.data, launch.columns, *launch.beside)
+    return [file.stat().st_mtime_ns for file in files if file and file.is_file()]
 
 
 def _user(launch: Launch) -> str:
@@ -174,45 +183,43 @@ def _running(engine: docker.DockerClient, name: str, settings: str) -> Container
         elif container.labels.get(_LABEL) == settings:
             return container
         else:
-            raise WardfedError(f"{name} is running with other settings: first `docker stop {name}`")
+            raise WardfedError(
+                f"{name} is running with other settings or older files: first `docker rm -f {name}`"
+            )
     return None
 
 
-def _arguments(service: Service) -> dict[str, Any]:
-    """From Compose's words to the SDK's."""
-    arguments = dict(service)
-    if "restart" in service:
-        arguments["restart_policy"] = {"Name": arguments.pop("restart")}
-        arguments["tmpfs"] = dict.fromkeys(service["tmpfs"], "")
-    if "ports" in service:
-        arguments["ports"] = {
-            f"{port.split(':')[1]}/tcp": port.split(":")[0] for port in service["ports"]
-        }
-    return arguments
-
-
-def _follow(container: Container) -> None:
-    """Follows through crashes. An error that the node reports will not mend by restarting."""
-    since = 1.0
-    while True:
-        for piece in container.logs(stream=True, follow=True, since=since):
-            sys.stdout.buffer.write(piece)
-            sys.stdout.buffer.flush()
-        since = time()
-        code = _last_exit(container, since)
-        container.reload()
-        if code == 0:
-            return
-        if code in (1, 2) or container.status == "exited":
-            container.stop()
-            raise WardfedError(f"{container.name} has stopped, with exit code {code}")
-
-
-def _last_exit(container: Container, after: float) -> int:
-    assert container.client
-    filters = {"container": container.id, "event": "die"}
-    events = container.client.events(since=int(after) - 1, filters=filters, decode=True)
+def _hand_over(engine: docker.DockerClient, handover: Service) -> None:
+    step = engine.containers.create(**handover)
     try:
-        return int(next(events)["Actor"]["Attributes"]["exitCode"])
+        step.start()
+        if step.wait()["StatusCode"]:
+            raise WardfedError(step.logs().decode().strip())
     finally:
-        events.close()
+        step.remove(force=True)
+
+
+def _create(engine: docker.DockerClient, launch: Launch, node: Service, settings: str) -> Container:
+    """From Compose's words to the SDK's."""
+    policy, _, restarts = node["restart"].partition(":")
+    ports = [] if launch.network == "host" else node.get("ports", [])
+    gpus = DeviceRequest(count=-1, capabilities=[["gpu"]])
+    arguments: Service = node | {
+        "name": launch.name,
+        "labels": {_LABEL: settings},
+        "restart_policy": {"Name": policy, "MaximumRetryCount": int(restarts)},
+        "tmpfs": dict.fromkeys(node["tmpfs"], ""),
+        "ports": {inner: outer for outer, inner in (port.split(":") for port in ports)},
+        "network": launch.network,
+        "device_requests": [gpus] * launch.gpu,
+    }
+    del arguments["restart"]
+    return engine.containers.create(**arguments)
+
+
+def _has_result(role: Role, folder: Path, study: Study) -> bool:
+    """A node also exits 0 if it is out of the study, or is started on one that has failed."""
+    file = folder / (summary.FILE if role == Role.SERVER else "model/model.json")
+    saved = json.loads(file.read_bytes()) if file.exists() else {}
+    edition = saved.get("provenance", saved).get("edition")
+    return edition == study.edition and not saved.get("failed")

@@ -39,8 +39,10 @@ Start it, from this folder
   3. docker compose up -d
   4. docker compose logs -f
 
-It restarts by itself after a crash, and stays stopped when the study ends. {results}
-For the next study, {next}
+It restarts after a crash or a reboot, and stays stopped when the study ends. {results}
+After an error it tries {restarts} more times, then stops: mend what the log names, and run step 3.
+To stop it, run `docker compose down`: after a mere `stop`, a reboot starts it again.
+For the next study, {next}run step 3 again.
 
 Settings go in a file named .env here. After changing it or the kit, run step 3 again.
   WARDFED_PROXY=http://user:password@proxy:3128  reach the parent through a proxy; write
@@ -61,8 +63,9 @@ _INPUTS = {
     Role.HOSPITAL: "Save the study that you agreed to as study/study.toml, and put your data in\n"
     "     data/. Optional, in this folder: columns.toml for your own names, and policy.toml.\n"
     "     To try them first: docker compose run --rm node check --kit /kit "
-    "--study /study/study.toml --data /data",
+    "--study /study/study.toml --data /data --state /state",
 }
+_FOLDERS = {Role.SERVER: ["study"], Role.LOCAL_SERVER: [], Role.HOSPITAL: ["study", "data"]}
 _RESULTS = {
     Role.SERVER: "See state/*/summary.json.",
     Role.LOCAL_SERVER: "",
@@ -105,12 +108,8 @@ def servers_compose(federation: Federation) -> bytes:
 
 def make_folders(kit: Path, node: Node) -> None:
     """Docker would make them for root."""
-    for name in _inputs(node.identity.role):
+    for name in _FOLDERS[node.identity.role]:
         (kit / name).mkdir(exist_ok=True)
-
-
-def _inputs(role: Role) -> list[str]:
-    return {Role.SERVER: ["study"], Role.LOCAL_SERVER: [], Role.HOSPITAL: ["study", "data"]}[role]
 
 
 def _services(
@@ -118,14 +117,14 @@ def _services(
 ) -> dict[str, Service]:
     role, state = identity.role, f"{kit}/state"
     volumes = [f"{name}-kit:/kit:ro", f"{state}:/state"]
-    if "study" in _inputs(role):
+    if role != Role.LOCAL_SERVER:
         volumes.append(f"{kit}/study:/study:ro")
         options = [*options, "--study", "/study/study.toml"]
-    if "data" in _inputs(role):
+    if role == Role.HOSPITAL:
         options = [*options, "--data", "/data"]
     environment = _ENVIRONMENT | ({} if role == Role.HOSPITAL else _SERVER_ENVIRONMENT)
     node = containers.node_service(role, description, _IMAGE, _USER, volumes, options, environment)
-    if "data" in _inputs(role):  # in the long form, so that a mistyped path is an error
+    if role == Role.HOSPITAL:  # in the long form, so that a mistyped path is an error
         data = {"type": "bind", "source": f"${{WARDFED_DATA:-{kit}/data}}", "target": "/data"}
         node["volumes"].append(data | {"read_only": True, "bind": {"create_host_path": False}})
     node["depends_on"] = {f"{name}-handover": {"condition": "service_completed_successfully"}}
@@ -154,10 +153,9 @@ def _instructions(description: Description, identity: Identity) -> str:
         firewall="\n".join(rules),
         inputs=_INPUTS[role],
         results=_RESULTS[role],
-        next="replace study/study.toml and run step 3 again."
-        if _inputs(role)
-        else "run step 3 again.",
+        next="replace study/study.toml and " if _FOLDERS[role] else "",
         user=containers.USER,
+        restarts=containers.RESTARTS,
         extra=extra,
     )
 

@@ -46,7 +46,9 @@ def run(arguments: Sequence[str] | None) -> int:
     try:
         app(arguments, prog_name="wardfed")
     except SystemExit as end:
-        return int(end.code or 0)
+        if not isinstance(end.code, str):
+            return end.code or 0
+        log.error(end.code)  # a factory's own `sys.exit("why")`
     except WardfedError as error:
         log.error(str(error))
     except OSError as error:

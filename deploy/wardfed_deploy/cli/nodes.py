@@ -83,20 +83,17 @@ def client(
     from wardfed_client.app import run_hospital
     from wardfed_client.contract import Site
     from wardfed_common.study import read_study
+    from wardfed_deploy.false_start import reporting_false_start
 
-    opened, settings = _open(kit, "hospital", log_format), read_study(study)
-    is_analyst = settings.analyst == opened.name
-    if data is None and not is_analyst:
-        raise WardfedError("a hospital needs --data")
-    site = Site(
-        opened.name,
-        settings,
-        study,
-        None if is_analyst else data,
-        columns or opened.columns(),
-        policy,
-    )
-    run_hospital(opened, site, state, connect)
+    opened = _open(kit, "hospital", log_format)
+    with reporting_false_start(opened, connect):
+        settings = read_study(study)
+        if settings.analyst == opened.name:
+            data = None
+        elif data is None:
+            raise WardfedError("a hospital needs --data")
+        site = Site(opened.name, settings, study, data, columns or opened.columns(), policy)
+        run_hospital(opened, site, state, connect)
 
 
 @app.command()
@@ -116,21 +113,40 @@ def launch(
     gpu: Annotated[bool, typer.Option("--gpu", help="Give it this machine's GPUs.")] = False,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="An HTTP CONNECT proxy.")] = None,
     network: Annotated[str | None, typer.Option(metavar="NAME", help="A Docker network.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Do not follow the log.")] = False,
+    beside: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--with",
+            exists=True,
+            metavar="PATH",
+            help="A file or folder beside the study that its factory reads. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Start any node as a container, and follow its log.
 
-    The container restarts after a crash, and stays stopped once its study has ended. Ctrl-C leaves
-    it running; the same command follows it again.
+    The container restarts after a crash or a reboot, and stays stopped after an error or its
+    study's end. Exits 0 only with a result. Ctrl-C leaves it running; the same command follows it
+    again.
     """
     from wardfed_common.kit import read_kit
     from wardfed_deploy.launch import Launch, start
 
-    extra = ["--log-format", log_format.value]
-    extra += (["--connect", connect] if connect else []) + (["--stay"] if stay else [])
-    state = state or kit / "state"
-    plan = Launch(read_kit(kit), state, study, data, columns, image, extra, proxy, network, gpu)
-    start(plan, follow=not detach)
+    plan = Launch(
+        kit=read_kit(kit),
+        state=state or kit / "state",
+        study=study,
+        data=data,
+        columns=columns,
+        image=image,
+        options=["--log-format", log_format.value, *(["--connect", connect] if connect else [])],
+        proxy=proxy,
+        network=network,
+        gpu=gpu,
+        stay=stay,
+        beside=beside or (),
+    )
+    start(plan)
 
 
 @app.command()

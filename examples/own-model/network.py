@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from wardfed import WardfedError
+
 
 def network() -> nn.Module:
     return nn.Sequential(
@@ -16,6 +18,14 @@ def network() -> nn.Module:
     )
 
 
+def archive(data: Path) -> Path:
+    """`data` is the .npz, or a folder that holds it, as a kit's data/ does."""
+    found = list(data.glob("*.npz")) if data.is_dir() else [data]
+    if len(found) != 1:
+        raise WardfedError(f"{data} must hold one .npz file, and holds {len(found)}")
+    return found[0]
+
+
 def examples(path: Path, part: str) -> TensorDataset:
     with np.load(path) as arrays:
         images, labels = arrays[f"{part}_images"], arrays[f"{part}_labels"]
@@ -23,7 +33,7 @@ def examples(path: Path, part: str) -> TensorDataset:
 
 
 def build(data: Path) -> dict:
-    model = network()
+    model, data = network(), archive(data)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     return {
         "model": model,

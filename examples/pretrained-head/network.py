@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wardfed import WardfedError
+
 WEIGHTS = Path(__file__).parent / "model.safetensors"
 SIDE = 56  # the network was trained at 224, which takes sixteen times as long
 
@@ -55,12 +57,25 @@ class Network(nn.Module):
         return self.head(self.body((x - self.mean) / self.deviation))
 
 
+def archive(data: Path) -> Path:
+    """`data` is the .npz, or a folder that holds it, as a kit's data/ does."""
+    found = list(data.glob("*.npz")) if data.is_dir() else [data]
+    if len(found) != 1:
+        raise WardfedError(f"{data} must hold one .npz file, and holds {len(found)}")
+    return found[0]
+
+
 def build(data: Path) -> dict:
+    if not WEIGHTS.exists():
+        raise WardfedError(
+            f"there is no {WEIGHTS}: fetch it as the example's README says, and give "
+            f"`wardfed launch` the option `--with {WEIGHTS.name}`"
+        )
     model = Network()
     published = load_file(WEIGHTS)
     model.body.load_state_dict({k: v for k, v in published.items() if not k.startswith("fc.")})
     model.body.requires_grad_(False)
-    arrays = np.load(data)
+    arrays = np.load(archive(data))
 
     def examples(part: str) -> tuple[Tensor, Tensor]:
         labels = torch.tensor(arrays[f"{part}_labels"]).long().ravel()

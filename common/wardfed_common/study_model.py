@@ -18,7 +18,7 @@ MOST_CLASSES = 200  # of a network: the evaluation seals the square of this
 MOST_COEFFICIENTS = 1000  # a round seals half the square of this
 EVERY_COLUMN = "*"
 
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,18}([.,]\d{0,9})?|[.,]\d{1,9})", re.ASCII)
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,18}([.,]\d{0,9}0*)?|[.,]\d{1,9})(e[+-]\d\d)?", re.ASCII)
 
 
 def folded(name: str) -> str:
@@ -28,8 +28,8 @@ def folded(name: str) -> str:
 
 
 def folded_code(code: str) -> str:
-    """The same for a cell, where 1, 1.0 and 01 are also one code."""
-    text = folded(code)
+    """The same for a cell, where 1, 1.0, 01 and 1e+00 are also one code."""
+    text = folded(code).replace("−", "-")
     if _PLAIN_NUMBER.fullmatch(text):
         return format((Decimal(text.replace(",", ".")) + 0).normalize(), "f")
     return text

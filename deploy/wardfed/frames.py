@@ -26,9 +26,20 @@ def as_file(table: Table, folder: Path, name: str) -> Path:
     if isinstance(table, str | Path):
         return Path(table)
     if isinstance(table, pl.DataFrame):
-        table.with_row_index(_ROW).write_parquet(file := folder / f"{name}.parquet")
+        plain = table.select(~pl.selectors.object())
+        plain.write_parquet(file := folder / f"{name}.parquet")
     elif isinstance(table, PandasFrame):
-        table.reset_index(drop=True).to_csv(file := folder / f"{name}.csv", index_label=_ROW)
+        _write_pandas(table, file := folder / f"{name}.csv", name)
     else:
         raise WardfedError(f"{name} must be a data frame or a path, not {type(table).__name__}")
     return file
+
+
+def _write_pandas(frame: Any, file: Path, name: str) -> None:
+    """A named index is a column like any other."""
+    if (columns := getattr(frame, "columns", None)) is None or columns.nlevels > 1:
+        raise WardfedError(f"{name} must be a data frame with one level of column names")
+    named = [level for level in frame.index.names if level is not None and level not in columns]
+    frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
+    # With this line ending, a cell that holds either half of it is quoted.
+    frame.to_csv(file, index_label=_ROW, lineterminator="\r\n")

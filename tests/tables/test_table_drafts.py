@@ -1,10 +1,13 @@
 """A draft asks the question that the researcher meant, with features that may answer it."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 from pooled_fits import gaps
+from table_files import workbook
 from table_studies import patients, run_study
 
 import harness
@@ -141,3 +144,31 @@ def test_rare_levels_neither_stop_the_draft_nor_show_in_it(draft, tmp_path, capl
         assert level not in text
     frames = {f"h{part}": frame.gather_every(3, part) for part in range(3)}
     assert run_study(tmp_path / "run", frames, study).outcome.converged
+
+
+def test_numbers_that_stand_for_a_missing_value_are_listed_as_such(draft, caplog):
+    row = pl.int_range(ROWS)
+    age = pl.when(row < 9).then(999).when(row < 12).then(-9).otherwise("age")
+    study, text = draft(PATIENTS.with_columns(age=age, pulse=60 + row % 40))
+    assert (study.data.missing, study.data.missing_codes) == ("drop", {"age": ("-9", "999")})
+    assert '# "age" = -9, 999 lies far from the other values' in text
+    assert "takes 'age' = '-9', '999' for a missing value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "classes", [("Unchecked", "Checked"), ("living", "deceased"), ("Nein", "Ja")]
+)
+def test_the_event_comes_last_whatever_the_alphabet_says(draft, classes):
+    frame = PATIENTS.with_columns(pl.col("ill").replace(["no", "yes"], classes))
+    assert draft(frame)[0].data.classes == classes
+
+
+def test_the_label_tells_the_table_from_headings_and_notes(tmp_path):
+    frame = PATIENTS[:200].with_columns(**{"Unnamed: 0": RANDOM.permutation(900)[:200]})
+    (tmp_path / "a.csv").write_text("Outcome,Baseline,Baseline,Tumour,\n" + frame.write_csv())
+    sheets = {"notes": [[*"abcdefg"]], "data": [frame.columns, *frame.rows()]}
+    (tmp_path / "a.xlsx").write_bytes(workbook(**sheets))
+    frame.with_columns(scan=pl.lit(b"\xff")).write_parquet(tmp_path / "a.parquet")
+    for name in ("a.csv", "a.xlsx", "a.parquet"):
+        data = tomllib.loads(draft_study(tmp_path / name, "ill"))["data"]
+        assert (data["numeric"], [*data["categorical"]]) == (["age"], ["sex", "stage"])

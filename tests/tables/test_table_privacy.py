@@ -130,3 +130,26 @@ def test_no_piece_of_a_curve_is_a_small_count(counts):
     pieces = np.add.reduceat(counts, cuts[:-1], axis=1)
     assert len(cuts) == 2 or not set(pieces.ravel()) & {1, 2, 3, 4}
     assert safe_cuts(counts, 1) == [*range(counts.shape[1] + 1)]
+
+
+@pytest.mark.parametrize(("column", "usual"), [("dose", 2), ("pressure", 1)])
+def test_a_number_in_two_codes_with_a_rare_one_ends_the_study(tmp_path, column, usual):
+    coded = {column: usual - (ROW == 0)}
+    frames = {name: frame.with_columns(**coded) for name, frame in patients().items()}
+    with pytest.raises(StudyError, match=f"{column} is the same for all but a few"):
+        run_study(tmp_path, frames, patient_study("linear"))
+
+
+def test_a_groups_mean_gives_away_no_small_count(tmp_path):
+    is_man, is_first = pl.col("sex") == "M", ROW.over("sex") == 0
+    frames = {
+        name: frame.with_columns(
+            dose=1 + pl.when(is_man).then(is_first).otherwise(ROW % 2),
+            visits=pl.when(is_man).then(2 * (is_first & (name == "h00"))).otherwise("visits"),
+        )
+        for name, frame in patients().items()
+    }
+    page = run_study(tmp_path, frames, patient_study("poisson", {"split_by": "sex"})).page
+    cohort = tables_in(page)["All"]
+    assert cohort["dose"][1:3] == cohort["visits"][1:3] == ["–", "–"]
+    assert "–" not in cohort["age"]

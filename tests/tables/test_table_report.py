@@ -83,3 +83,12 @@ def test_the_summary_and_both_captions_name_the_event(tmp_path, outcome, data, c
     assert f"hospitals. {contrast}</p>" in page
     assert f"<figcaption>{contrast}" in page
     assert f'<p class="note">{contrast}' in page
+
+
+def test_the_text_rounds_no_setting_and_says_what_an_interaction_does(tmp_path):
+    data = {"holdout": 0.125, "keep": [{"column": "age", "below": 20240131}]}
+    study = patient_study("linear", data, {"interactions": [["age", "sex"]]})
+    page = run_study(tmp_path, patients(), study).page
+    assert "age below 20240131." in page
+    assert "a random 12.5% of rows" in page
+    assert "only where its partner is 0 or at its reference level" in page

@@ -10,9 +10,9 @@ import numpy as np
 
 from wardfed_client.networks.listing import column_of, texts_of
 from wardfed_client.tables.cells import read_numbers
+from wardfed_client.tables.codes import level_codes, missing_codes
 from wardfed_client.tables.files import Table
 from wardfed_client.tables.own_names import OwnNames
-from wardfed_client.tables.rows import level_codes, missing_codes
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data, folded_code

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.tables.cells import ALWAYS_MISSING, read_numbers
-from wardfed_client.tables.files import HEADER_WITHIN, PARQUET, WORKBOOKS, Table, read_table
+from wardfed_client.tables.files import PARQUET, WORKBOOKS, Table, read_table
+from wardfed_client.tables.headers import HEADER_WITHIN
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import folded, folded_code
 

@@ -2,7 +2,8 @@
 
 Data flows one way:
 
-    files, cells, own_names  →  rows  →  terms, summary, safeguards  →  plan
+    headers  →  text_files, workbooks  →  files, totals  →  cells, own_names, codes
+    →  conditions  →  rows  →  terms, summary, safeguards  →  plan
     →  glm, cox  →  fits  →  newton  →  scores, survival, inference  →  evaluation
     →  model_file, reporting
 

@@ -6,11 +6,12 @@ from math import nan
 import numpy as np
 import polars as pl
 
-from wardfed_client.tables.files import Table
+from wardfed_client.tables.files import WORKBOOKS, Table
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import folded_code
 
 ALWAYS_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "NULL")
+TRUTHS = {"false": "0", "true": "1"}
 LARGEST_NUMBER = 1e100
 
 _SAMPLE = 1000  # rows that usually show which decimal mark a column uses
@@ -51,28 +52,46 @@ def read_levels(
 
 
 def read_numbers(
-    table: Table, missing: Mapping[str, Collection[str]], decimal: str | None
+    table: Table,
+    missing: Mapping[str, Collection[str]],
+    decimal: str | None,
+    beside: Sequence[str] = (),
 ) -> dict[str, Vector]:
-    """Reads the columns that `missing` has codes for. One may settle another's decimal mark."""
-    texts = {c: _text(table, c) for c in missing if not table.cells[c].dtype.is_numeric()}
-    marks = {c: _marks_shown(_tidy(texts[c].head(_SAMPLE), missing[c])) for c in texts}
+    """Reads the columns that `missing` has codes for.
+
+    One may settle another's decimal mark, and so may the columns `beside` them.
+    """
+    texts = {
+        c: _text(table, c) for c in (*missing, *beside) if not table.cells[c].dtype.is_numeric()
+    }
+    samples = {c: _tidy(cells.head(_SAMPLE), missing.get(c, ())) for c, cells in texts.items()}
+    marks = {column: _marks_shown(cells) for column, cells in samples.items()}
     numbers = {c: _at_once(table, c, missing[c], marks, decimal) for c in missing}
-    doubtful = {c: _tidy(texts[c], missing[c]) for c in texts if numbers[c] is None}
+    doubtful = {c: _tidy(texts[c], missing[c]) for c in missing if numbers[c] is None}
     marks |= {column: _marks_shown(cells) for column, cells in doubtful.items()}
     columns = {}
     for column, codes in missing.items():
         values = numbers[column]
         if values is None:
             shown = {decimal} if decimal else marks[column] or set().union(*marks.values())
+            if shown == {"."} and not decimal and _has_only_typed_commas(table, doubtful[column]):
+                shown = set()
             values = _parse(table, column, doubtful[column], shown)
         coded = pl.Series(list(codes), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
         for code in coded.drop_nans():
-            values = np.where(values == code, nan, values)
+            values = np.where(values == as_stored(table, column, code), nan, values)
         if (huge := (values > LARGEST_NUMBER) | (values < -LARGEST_NUMBER)).any():
             index = int(huge.argmax())
             raise table.fault(column, index, f"{_shown(table, column, index)} is too large")
         columns[column] = values
     return columns
+
+
+def as_stored(table: Table, column: str, number: float) -> float:
+    """A study's number as the column would hold it: in single precision, 0.1 is above 0.1."""
+    if table.cells[column].dtype == pl.Float32:
+        return float(pl.Series([number], dtype=pl.Float32).item())
+    return number
 
 
 def _at_once(
@@ -85,10 +104,11 @@ def _at_once(
     """The numbers, if every cell is bare or missing and the decimal mark is beyond doubt."""
     cells = table.cells[column]
     if column not in marks:
-        return cells.cast(pl.Float64).to_numpy()
+        exact = cells.cast(pl.String) if cells.dtype.is_decimal() else cells
+        return exact.cast(pl.Float64).to_numpy()
     cells, shown = _text(table, column), {decimal} if decimal else marks[column]
     commas_elsewhere = any("," in others for others in marks.values())
-    takes_points = shown == {"."} or not (shown or commas_elsewhere or table.has_semicolons)
+    takes_points = shown == {"."} or not (shown or commas_elsewhere or table.separator.strip(","))
     if not takes_points and cells.str.contains(".", literal=True).any():
         return None
     cell = pl.first().str.replace(",", ".", literal=True) if shown == {","} else pl.first()
@@ -115,7 +135,9 @@ def _tidy(cells: pl.Series, missing: Collection[str]) -> pl.Series:
         spaced = cells.str.contains(r"^[+-]?\d{1,3}([\s'’]\d{3})+([.,]\d*)?$").fill_null(False)
         cells = cells.str.replace_all(r"[\s'’]", "").zip_with(spaced, cells)
     words = cells.filter(~cells.str.contains(r"^[+-]?\d*[.,]?\d+$")).unique()
-    return cells.replace([word for word in words if folded_code(word) in missing], None)
+    cells = cells.replace([word for word in words if folded_code(word) in missing], None)
+    truths = {word: TRUTHS[code] for word in words if (code := folded_code(word)) in TRUTHS}
+    return cells.replace(truths) if truths and cells.is_in([*truths]).all() else cells
 
 
 def _marks_shown(cells: pl.Series) -> set[str]:
@@ -131,7 +153,7 @@ def _marks_shown(cells: pl.Series) -> set[str]:
 def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vector:
     if len(marks) != 1:
         unclear = cells.str.contains(_THOUSANDS_OR_DECIMAL).fill_null(False)
-        if not table.has_semicolons and not marks:
+        if not marks and not _may_group_by_points(table, cells):
             unclear &= cells.str.contains(",", literal=True).fill_null(False)
         if unclear.any():
             index = int(unclear.to_numpy().argmax())
@@ -162,6 +184,21 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
             "in the study or in this hospital's columns file",
         )
     return numbers.to_numpy()
+
+
+def _has_only_typed_commas(table: Table, cells: pl.Series) -> bool:
+    """A workbook's numbers read with points everywhere, so they say nothing of a typed 1,125."""
+    if table.path.suffix.lower() not in WORKBOOKS:
+        return False
+    typed = cells.filter(cells.str.contains(",", literal=True))
+    return bool(len(typed) and typed.str.contains(_THOUSANDS_OR_DECIMAL).all())
+
+
+def _may_group_by_points(table: Table, cells: pl.Series) -> bool:
+    """Tabs and bars are used everywhere, so it takes 980 beside 1.250 to raise the doubt."""
+    if table.separator in ("\t", "|"):
+        return bool(cells.str.contains(r"^[+-]?[1-9]\d{0,2}$").any())
+    return table.has_semicolons
 
 
 def _shown(table: Table, column: str, index: int) -> str:

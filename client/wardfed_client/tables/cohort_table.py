@@ -10,7 +10,7 @@ from wardfed_client.report.small_counts import hidden_rows, is_small, shown
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.rows import Rows
-from wardfed_client.tables.summary import level_counts, mean_and_variance, moments
+from wardfed_client.tables.summary import level_counts, mean_and_variance, moments, two_codes
 from wardfed_common.fixed_point import Vector
 
 
@@ -82,14 +82,17 @@ def _number_line(plan: Plan, column: str, by_group: Vector | None, sizes: Vector
     if by_group is not None:
         for (total, squares), size in zip(by_group, sizes, strict=True):
             parts.append(_mean(total / size, squares / size - (total / size) ** 2, size))
-        # The mean of a column of zeros and ones is a count in disguise.
-        if np.array_equal(*by_group.T) and _has_small_side(plan, by_group[:, 0], sizes):
+        if _shows_a_small_count(plan, column, by_group, sizes):
             parts = [NONE] * len(parts)
     return [column, _mean(mean, variance, plan.rows), *parts]
 
 
-def _has_small_side(plan: Plan, ones: Vector, sizes: Vector) -> bool:
-    return bool(is_small(np.array([ones, sizes - ones]), plan.data.smallest_count).any())
+def _shows_a_small_count(plan: Plan, column: str, by_group: Vector, sizes: Vector) -> bool:
+    """The mean of a group's events, or of two codes such as 0 and 1, is a count in disguise."""
+    counts = [two_codes(sums, size) for sums, size in zip(by_group, sizes, strict=True)]
+    if plan.model.kind == "poisson" and column == plan.data.label:
+        counts.append(by_group[:, 0])
+    return bool(is_small(np.concatenate(counts), plan.data.smallest_count).any())
 
 
 def _share(count: float, size: float) -> str:

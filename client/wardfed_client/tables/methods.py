@@ -11,7 +11,7 @@ def methods_paragraph(plan: Plan, outcome: Outcome) -> str:
     if plan.data.holdout:
         sentences.append(
             f"Coefficients use every eligible row. Performance was measured on a random "
-            f"{plan.data.holdout:.0%} of rows, with a second fit that did not see them."
+            f"{100 * plan.data.holdout:g}% of rows, with a second fit that did not see them."
         )
     else:
         sentences.append("Performance was measured on the training rows, so it is optimistic.")
@@ -46,7 +46,7 @@ def _model(plan: Plan) -> str:
 def _rows(plan: Plan) -> list[str]:
     tests = [
         f"{condition.column} {test.replace('_', ' ')} "
-        + (", ".join(bound) if isinstance(bound, tuple) else f"{bound:g}")
+        + (", ".join(bound) if isinstance(bound, tuple) else f"{bound:.15g}")
         for condition in plan.data.keep
         for test, bound in condition.tests.items()
     ]

@@ -36,6 +36,12 @@ def read_own_names(path: Path | None, data: Data) -> OwnNames:
                 f"{path}: the study has no column {column!r}. The study's name goes on the left "
                 "of '=', and this hospital's on the right"
             )
+    for column in own.levels:
+        if (name := spelling[folded(column)]) in data.used and name not in data.levels:
+            raise WardfedError(
+                f"{path}: the study reads {name!r} as a number, so levels cannot recode it. Write "
+                "the study's numbers in the file"
+            )
     return own.model_copy(
         update={
             part: {spelling[folded(column)]: value for column, value in getattr(own, part).items()}

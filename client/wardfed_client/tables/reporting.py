@@ -143,6 +143,11 @@ def _coefficient_section(findings: Findings) -> Section:
         f"{_contrast(plan)} {title}s with 95% intervals: for one unit of a number, and for a level "
         "against its reference."
     ).strip()
+    if plan.model.interactions:
+        caption += (
+            " For a column in an interaction, that holds only where its partner is 0 or at its "
+            "reference level."
+        )
     note = f"{_contrast(plan)} The same table is in coefficients.csv, unrounded.".strip()
     if plan.model.hospital_intercepts:
         least = plan.data.smallest_count

@@ -1,32 +1,26 @@
 """A hospital's eligible rows: read, kept by the study's conditions, and complete."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import nan
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.tables.cells import ALWAYS_MISSING, read_codes, read_levels, read_numbers
+from wardfed_client.tables.cells import read_levels, read_numbers
+from wardfed_client.tables.codes import level_codes, likely_missing_codes, missing_codes
+from wardfed_client.tables.conditions import failing_rows
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames, read_own_names
+from wardfed_client.tables.totals import summing_row
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
-from wardfed_common.study_model import EVERY_COLUMN, Data, codes_of, folded, folded_code
+from wardfed_common.study_model import Data, codes_of, folded, folded_code
 
 Mask = NDArray[np.bool_]
 Columns = Mapping[str, Vector]
 """Numbers, or for a column with levels the place of each row's level in the study's list."""
-
-_COMPARISONS = {
-    "above": operator.gt,
-    "at_least": operator.ge,
-    "below": operator.lt,
-    "at_most": operator.le,
-}
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,10 @@ def no_rows(data: Data) -> Rows:
 def read_rows(path: Path, data: Data, kind: str, columns_file: Path | None) -> Rows:
     own = read_own_names(columns_file, data)
     table = _open(path, (*data.used, *(condition.column for condition in data.keep)), data, own)
-    failed, undecided = _conditions(table, data, own)
+    failed, undecided = failing_rows(table, data, own)
     table = table.only(~failed)
     columns = _values(table, data.used, data, own)
+    _check_amounts(table, columns, data)
     _check_outcome(table, columns, data, kind)
     gaps = {column: np.isnan(values) for column, values in columns.items()}
     missing = np.array([np.count_nonzero(gap) for gap in gaps.values()], dtype=float)
@@ -93,6 +88,11 @@ def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
     columns = _values(table, names, data, own)
     if data.exposure and (negative := columns[data.exposure] < 0).any():
         raise table.fault(data.exposure, int(negative.argmax()), "an exposure cannot be negative")
+    if len(gaps := np.flatnonzero(np.diff(table.rows) > 1)):
+        log.warning(
+            "%s: empty rows get no line, so from row %d on the predictions do not line up with it",
+            *(table.path, table.rows[gaps[0]] + 1),
+        )
     return columns
 
 
@@ -123,65 +123,20 @@ def _levels(table: Table, column: str, data: Data, own: OwnNames, missing: set[s
     return read_levels(table, column, codes, missing, [*spelt])
 
 
-def missing_codes(column: str, data: Data, own: OwnNames) -> set[str]:
-    listed = (
-        code
-        for source in (data.missing_codes, own.missing_codes)
-        for key in (column, EVERY_COLUMN)
-        for code in source.get(key, ())
-    )
-    return {folded_code(code) for code in (*ALWAYS_MISSING, *listed)}
-
-
-def level_codes(column: str, data: Data, own: OwnNames) -> dict[str, int]:
-    levels = data.levels[column]
-    study = {folded_code(c): place for place, group in enumerate(codes_of(levels)) for c in group}
-    named = {folded_code(name): place for place, name in enumerate(levels)} | study
-    mine: dict[str, int] = {}
-    for level, codes in own.levels.get(column, {}).items():
-        if (place := named.get(folded_code(level))) is None:
-            raise WardfedError(
-                f"the columns file maps {level!r}, which the study does not list for {column!r}. "
-                "The study's level goes on the left of '=', and this hospital's codes on the right"
+def _check_amounts(table: Table, columns: Columns, data: Data) -> None:
+    amounts = {name: values for name, values in columns.items() if name not in data.levels}
+    if (index := summing_row([*amounts.values()])) is not None:
+        raise WardfedError(
+            f"{table.path}, row {table.rows[index]}: it holds the sums of the other rows, and "
+            "would count as a patient. Delete it"
+        )
+    for name, values in amounts.items():
+        for code in likely_missing_codes(values):
+            log.warning(
+                "%s, column %r: %s is far from the other values, and is used as a number. If it "
+                "means that a value is missing, list it under missing_codes",
+                *(table.path, table.names[name], code),
             )
-        for code in codes:
-            if mine.setdefault(folded_code(code), place) != place:
-                raise WardfedError(f"the columns file gives {code!r} to two levels of {column!r}")
-    missing_here = {folded_code(code) for code in own.missing_codes.get(column, ())}
-    return {code: place for code, place in named.items() if code not in missing_here} | mine
-
-
-def _conditions(table: Table, data: Data, own: OwnNames) -> tuple[Mask, dict[str, Mask]]:
-    """The rows that fail a condition, and for each column those that have no value to test."""
-    failed = np.zeros(len(table.rows), dtype=bool)
-    undecided: dict[str, Mask] = {}
-    for condition in data.keep:
-        column = condition.column
-        for test, bound in condition.tests.items():
-            if isinstance(bound, tuple):
-                values = _is_among(table, column, bound, data, own)
-                passes = values == (test == "one_of")
-            else:
-                missing = {column: missing_codes(column, data, own)}
-                values = read_numbers(table, missing, own.decimal)[column]
-                passes = _COMPARISONS[test](values, bound)
-            failed |= ~passes & ~np.isnan(values)
-            undecided[column] = undecided.get(column, False) | np.isnan(values)
-    return failed, undecided
-
-
-def _is_among(table: Table, column: str, codes: Sequence[str], data: Data, own: OwnNames) -> Vector:
-    """A level's name stands for all of its codes, and a hospital's own code for its level."""
-    listed = set(map(folded_code, codes))
-    levels = data.levels.get(column, ())
-    for name, group in zip(levels, codes_of(levels), strict=True):
-        members = set(map(folded_code, group))
-        if folded_code(name) in listed or members <= listed:
-            listed |= {folded_code(name), *members}
-    meanings = dict.fromkeys(missing_codes(column, data, own), nan) | dict.fromkeys(listed, 1.0)
-    for level, own_codes in own.levels.get(column, {}).items():
-        meanings |= dict.fromkeys(map(folded_code, own_codes), float(folded_code(level) in listed))
-    return read_codes(table, column, lambda code: meanings.get(code, 0.0))
 
 
 def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.rows import Mask, Rows
-from wardfed_client.tables.summary import Grouping, groupings, mean_and_variance, unusual
+from wardfed_client.tables.summary import Grouping, groupings, mean_and_variance, two_codes, unusual
 from wardfed_client.tables.terms import Term
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Vector
@@ -41,15 +41,19 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
                     f"too few patients have {name}, and the fit would expose their records: "
                     f"{_remedy(grouping, data)}"
                 )
-    for column in (*data.numeric, *([data.label] if model.kind == "linear" else [])):
+    amounts = (*data.numeric, *([data.label] if model.kind == "linear" else []))
+    for column in amounts:
         mean, variance = mean_and_variance(total, column)
         if variance <= _LEAST_VARIANCE * mean * mean or variance * rows < _LEAST_SQUARES:
             raise StudyError(
                 f"{column} is constant, or varies too little for its size or unit: take it out of "
                 "the study, or subtract a round number and change its unit"
             )
-    for column in data.numeric:
-        if total[f"unusual {column}"][0].min() < data.smallest_count:
+    for column in amounts:
+        counts = two_codes(total[f"moments {column}"], rows)
+        if column in data.numeric:
+            counts = np.append(counts, total[f"unusual {column}"][0])
+        if (counts < data.smallest_count).any():
             raise StudyError(
                 f"{column} is the same for all but a few patients, and the fit would expose their "
                 "records: take it out of the study"

@@ -86,6 +86,19 @@ def moments(values: Vector) -> Vector:
     return np.array([values.sum(), np.square(values).sum()])
 
 
+def two_codes(sums: Vector, rows: float) -> Vector:
+    """From a column's `moments`, how many rows have each of two neighbouring whole numbers.
+
+    Those may be levels in disguise, such as 1 and 2. Empty if the column has any other value.
+    """
+    total, squares = sums
+    low = np.floor(total / rows)
+    upper = total - low * rows
+    # The sum of (x − low)(x − low − 1), which no whole number makes negative.
+    is_coded = upper % 1 == 0 and squares == (2 * low + 1) * total - low * (low + 1) * rows
+    return np.array([rows - upper, upper] if is_coded else [])
+
+
 def level_counts(total: Blocks, column: str) -> Vector:
     return np.asarray(total[f"levels {column}"][0])
 

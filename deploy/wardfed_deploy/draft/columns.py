@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import nan
 
 import numpy as np
+import polars as pl
 
 from wardfed_client.tables.cells import ALWAYS_MISSING, read_codes, read_numbers
 from wardfed_client.tables.files import Table
@@ -19,7 +20,10 @@ MOST_NUMERIC_CODES = 5  # a feature with no more distinct whole numbers is taken
 LIKELY_MISSING = ("?", ".", "-", "--")
 
 _MISSING = {folded_code(code) for code in (*ALWAYS_MISSING, *LIKELY_MISSING)}
-_USUAL_REFERENCES = ("no", "n", "false", "none", "negative", "control", "alive", "censored")
+_USUAL_REFERENCES = (
+    *("no", "n", "nein", "nei", "nee", "nej", "non", "false", "unchecked", "none", "negative"),
+    *("control", "healthy", "alive", "living", "survived", "survivor", "censored"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def read_column(
 ) -> Column:
     """Up to `most_codes` distinct whole numbers are levels. `unknown` are more missing codes."""
     cells, values = table.cells[name], np.full(len(table.rows), nan)
-    if cells.dtype.is_nested() or cells.dtype.is_temporal():
+    if cells.dtype.is_nested() or cells.dtype.is_temporal() or cells.dtype == pl.Binary:
         return Column(name, values, unfit="holds neither numbers nor levels")
     counts, spelling = Counter[str](), dict[str, str]()
     for cell, count in sorted(cells.cast(str).fill_null("").rename("v").value_counts().rows()):

@@ -17,6 +17,7 @@ _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|mrn|ssn|zip)|(zip|post|postal)[\W_]*code"
     rf"|^(pat|patient|pt|subj|subject|participant|record|case|study|nhs|serial){_NUMBER})$"
     r"|[a-z]I[Dd]$"
+    r"|^(Unnamed: 0|\.\.\.1)$"  # a row number, as pandas and readr name it
 )
 _CODE = re.compile(r"code$", re.IGNORECASE)
 _ROUNDINGS = (1, 2, 7, 10, 12)  # the steps at which people heap their measurements

@@ -36,7 +36,7 @@ def draft_study(
     What needs a second look is also logged. Only the log names a feature's rare levels.
     """
     own = read_settings(columns, OwnNames) if columns else OwnNames()
-    table = read_table(data, None, own.columns, own.sheet)
+    table = read_table(data, None, own.columns, own.sheet, label)
     if not len(table.rows):
         raise WardfedError(f"{table.path} has a header and no rows")
     outcome = read_column(table, _spelt(label, table), own.decimal, MOST_LEVELS, unknown)
@@ -163,6 +163,8 @@ def _log_review(draft: Draft) -> None:
         )
     for name, reason in draft.left_out.items():
         log.info("left out: %r %s", name, reason)
+    for name, codes in draft.likely_missing.items():
+        log.warning("the draft takes %r = %s for a missing value", name, quoted(codes))
     few = f"fewer than {SMALLEST_COUNT} complete rows have"
     for column in chosen.columns:
         if rare := [level for level in column.levels if level not in chosen.levels[column.name]]:
@@ -170,5 +172,8 @@ def _log_review(draft: Draft) -> None:
     if outcome.levels:
         common = common_places(outcome, chosen.rows)
         if rare := [level for place, level in enumerate(outcome.levels) if place not in common]:
-            remedy = "unless other hospitals have more, group the classes with --event"
+            remedy = (
+                "the draft names these, so read it before you share it. Unless other hospitals "
+                "have more, correct those rows or group the classes with --event"
+            )
             log.warning("%s %r = %s: %s", few, outcome.name, quoted(rare), remedy)

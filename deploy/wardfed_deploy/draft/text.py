@@ -7,6 +7,7 @@ from textwrap import wrap
 
 import tomli_w
 
+from wardfed_client.tables.codes import likely_missing_codes
 from wardfed_deploy.draft.columns import LIKELY_MISSING, Column
 from wardfed_deploy.draft.features import Features
 
@@ -29,10 +30,19 @@ class Draft:
     header: Sequence[str] | None
     """For a file that has none."""
 
+    @property
+    def used(self) -> list[Column]:
+        return [self.outcome, *filter(None, [self.follow_up]), *self.features.columns]
+
+    @property
+    def likely_missing(self) -> dict[str, list[str]]:
+        """By column, numbers such as 999 that lie apart from the rest."""
+        found = {c.name: likely_missing_codes(c.values) for c in self.used if not c.levels}
+        return {name: codes for name, codes in found.items() if codes}
+
 
 def text_of(draft: Draft) -> str:
     outcome, follow_up, chosen = draft.outcome, draft.follow_up, draft.features
-    used = [outcome, *filter(None, [follow_up]), *chosen.columns]
     lines = [
         "# A draft from one table. Check it before the hospitals agree on it: take out any column",
         "# that is known only after the outcome, and add the levels that other hospitals have.",
@@ -50,7 +60,7 @@ def text_of(draft: Draft) -> str:
     lines.append(f"numeric = {_list([c.name for c in chosen.columns if not c.levels])}")
     if draft.header:
         lines.append(f"columns = {_list(draft.header)}")
-    lines += [*_missing_lines(used, draft.unknown), *_keep_lines(chosen)]
+    lines += [*_missing_lines(draft), *_keep_lines(chosen)]
     lines.append("# holdout = 0.2  # measures performance on rows that a second fit did not see")
     lines += [f"# Left out: {_text(name)} {reason}." for name, reason in draft.left_out.items()]
     if chosen.levels:
@@ -59,16 +69,21 @@ def text_of(draft: Draft) -> str:
     return "\n".join([*lines, "", "[model]", f'kind = "{draft.kind}"', ""])
 
 
-def _missing_lines(used: Sequence[Column], unknown: Sequence[str]) -> list[str]:
-    """`unknown` belongs to the label, which comes first."""
-    codes = frozenset[str]().union(*(column.missing_codes for column in used))
-    listed = _table({"*": sorted(codes.intersection(LIKELY_MISSING)), used[0].name: unknown})
+def _missing_lines(draft: Draft) -> list[str]:
+    codes = frozenset[str]().union(*(column.missing_codes for column in draft.used))
+    guessed, label = draft.likely_missing, draft.outcome.name
+    by_column = guessed | {label: [*draft.unknown, *guessed.get(label, ())]}
+    listed = _table({"*": sorted(codes.intersection(LIKELY_MISSING)), **by_column})
+    lines = [
+        f"# {_text(name)} = {', '.join(found)} lies far from the other values: taken as missing."
+        for name, found in guessed.items()
+    ]
     policy = (
         'missing = "drop"  # incomplete rows are left out, and counted in the report'
-        if codes or unknown
+        if codes or listed
         else 'missing = "refuse"  # "drop" leaves incomplete rows out, and counts them'
     )
-    return [f"missing_codes = {listed}", policy] if listed else [policy]
+    return [*lines, f"missing_codes = {listed}", policy] if listed else [policy]
 
 
 def _keep_lines(chosen: Features) -> list[str]:

@@ -1,0 +1,70 @@
+"""Which rows pass the conditions of `data.keep`."""
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.tables.cells import as_stored, read_codes, read_numbers
+from wardfed_client.tables.codes import listed_codes, missing_codes
+from wardfed_client.tables.files import Table
+from wardfed_client.tables.own_names import OwnNames
+from wardfed_common.errors import WardfedError
+from wardfed_common.fixed_point import Vector
+from wardfed_common.logs import log
+from wardfed_common.names import quoted
+from wardfed_common.study_model import Data
+
+_COMPARISONS = {
+    "above": operator.gt,
+    "at_least": operator.ge,
+    "below": operator.lt,
+    "at_most": operator.le,
+}
+
+
+def failing_rows(
+    table: Table, data: Data, own: OwnNames
+) -> tuple[NDArray[np.bool_], dict[str, NDArray[np.bool_]]]:
+    """The rows that fail a condition, and for each column those that have no value to test."""
+    failed = np.zeros(len(table.rows), dtype=bool)
+    undecided: dict[str, NDArray[np.bool_]] = {}
+    for condition in data.keep:
+        column = condition.column
+        for test, bound in condition.tests.items():
+            if isinstance(bound, tuple):
+                values = _is_among(table, column, bound, data, own)
+                passes = values == (test == "one_of")
+                if test == "none_of" and not (values == 1).any():
+                    log.warning("data.keep: no row here has %r = %s", column, quoted(bound))
+            else:
+                values = _amounts(table, column, data, own)
+                passes = _COMPARISONS[test](values, as_stored(table, column, bound))
+            failed |= ~passes & ~np.isnan(values)
+            undecided[column] = undecided.get(column, False) | np.isnan(values)
+    return failed, undecided
+
+
+def _is_among(table: Table, column: str, codes: Sequence[str], data: Data, own: OwnNames) -> Vector:
+    meanings = listed_codes(column, codes, data, own)
+    values = read_codes(table, column, lambda code: meanings.get(code, 0.0))
+    if (unclear := np.isinf(values)).any():
+        raise table.fault(
+            column,
+            int(unclear.argmax()),
+            "it stands for a whole level, and data.keep lists only some of that level's codes. "
+            "Write the study's code there, or map each code by itself in the columns file",
+        )
+    return values
+
+
+def _amounts(table: Table, column: str, data: Data, own: OwnNames) -> Vector:
+    if column in own.levels:
+        raise WardfedError(
+            f"data.keep compares {column!r} with a number, and the columns file gives it other "
+            "codes: write the study's codes in the file, or agree on one_of in the study"
+        )
+    missing = {column: missing_codes(column, data, own)}
+    beside = [name for name in data.used if name not in data.levels]
+    return read_numbers(table, missing, own.decimal, beside)[column]

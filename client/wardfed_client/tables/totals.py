@@ -1,0 +1,49 @@
+"""Rows that sum up the patients' rows, and must not pass for one more patient."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from wardfed_common.fixed_point import Vector
+from wardfed_common.study_model import folded
+
+_OPENINGS = ("total", "totals", "grand total", "sum", "mean", "average", "median")
+# These count only under one of the above, since Max and Min are also patients.
+_SEQUELS = ("sd", "std", "stdev", "std dev", "standard deviation", "min", "max", "count", "n")
+_LONGEST_FOOTER = 20  # rows
+_FEWEST_TERMS = 5  # of a sum that is unlikely to match by chance
+
+
+def headed_totals(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[int]) -> list[int]:
+    """Of the last `rows`, those headed "Total" or the like, with only more of them or notes below.
+
+    `used` are the places of the study's columns, where such a word is a value.
+    """
+    totals: list[int] = []
+    below: list[int] = []
+    for row in map(int, rows[: -_LONGEST_FOOTER - 1 : -1]):
+        cells = {p: c for p, c in enumerate(body.row(row)) if c is not None and str(c).strip()}
+        place, cell = next(iter(cells.items()), (0, None))
+        word = folded(cell).rstrip(":") if isinstance(cell, str) and place not in used else ""
+        if word in _OPENINGS + _SEQUELS and (body.to_series(place) == cell).sum() == 1:
+            below.append(row)
+            if word in _OPENINGS:
+                totals = sorted(below)
+        elif len(cells) > 1:
+            break
+    return totals
+
+
+def summing_row(columns: Sequence[Vector]) -> int | None:
+    """The row that holds the sum of the others in every column, whatever it is headed."""
+    if len(columns) < 2:
+        return None
+    rows, terms = np.ones(len(columns[0]), dtype=bool), 0
+    for values in columns:
+        rows &= np.abs(2 * values - np.nansum(values)) <= 1e-4 * np.abs(values)
+        if not np.any(rows):
+            return None
+        terms = max(terms, int((np.abs(values) > 0).sum()) - 1)
+    return int(np.argmax(rows)) if terms >= _FEWEST_TERMS else None

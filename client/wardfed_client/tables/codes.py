@@ -40,12 +40,12 @@ def likely_missing_codes(values: Vector) -> list[str]:
     rest = values[~is_usual & ~np.isnan(values)]
     if len(rest) < _FEWEST_VALUES:
         return []
-    least, most = rest.min(), rest.max()
-    return [
-        f"{code:g}"
-        for code in np.unique(values[is_usual])
-        if code > max(0, 2 * most) or (code < 0 <= least and least - code >= 5)
-    ]
+    least, most, found = rest.min(), rest.max(), []
+    for code, count in zip(*np.unique(values[is_usual], return_counts=True), strict=True):
+        gap = 5 if count > 1 else max(5, (most - least) / 4)  # a lone one may be the tail
+        if code > max(0, 2 * most) or (code < 0 <= least and least - code >= gap):
+            found.append(f"{code:g}")
+    return found
 
 
 def level_codes(column: str, data: Data, own: OwnNames) -> dict[str, int]:

@@ -235,6 +235,22 @@ def test_a_finished_study_is_served_again_and_nobody_needs_a_parent(federation):
     assert net.finish() == summary
 
 
+# OpenSSL frees its locks in a handler of the same kind, under any thread that is still dialling.
+WITH_AN_EXIT_HANDLER = """
+import atexit, os, sys
+atexit.register(os.abort)
+from wardfed_deploy.cli import main
+main(sys.argv[4:])
+"""
+
+
+def test_a_node_leaves_without_running_exit_handlers(federation):
+    net = federation(FLAT)
+    net.start("a", under=[sys.executable, "-c", WITH_AN_EXIT_HANDLER]).says("cannot reach")
+    net["a"].signal(signal.SIGTERM)
+    assert net["a"].ends() == 128 + signal.SIGTERM
+
+
 DIES_AT_THE_END = """
 import os, sys
 from wardfed_client.hospital import Hospital

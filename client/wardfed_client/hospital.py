@@ -16,13 +16,13 @@ from wardfed_client.privacy.budget import statement
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common.attest import sign_contribution
 from wardfed_common.consent import PROTOCOL, fingerprints
-from wardfed_common.errors import StudyError
+from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys
 from wardfed_common.kit import Kit
 from wardfed_common.logs import log, log_ending
 from wardfed_common.parcel import Parcel, spool
-from wardfed_common.study import check_hospitals
+from wardfed_common.study import check_hospitals, read_study
 from wardfed_common.wire_pb2 import (
     EVALUATE,
     FINISH,
@@ -36,6 +36,15 @@ from wardfed_common.wire_pb2 import (
     Rows,
     Step,
 )
+
+
+def site_of(
+    kit: Kit, study_file: Path, data: Path | None, columns: Path | None, policy: Path | None = None
+) -> Site:
+    """The kit's columns file holds unless another is given. The study's analyst has no rows."""
+    study = read_study(study_file)
+    data = None if study.analyst == kit.name else data
+    return Site(kit.name, study, study_file, data, columns or kit.columns(), policy)
 
 
 def introduction(kit: Kit, site: Site) -> Hello:
@@ -53,6 +62,8 @@ def introduction(kit: Kit, site: Site) -> Hello:
 
 class Hospital:
     def __init__(self, kit: Kit, site: Site, state: Path) -> None:
+        if site.data is None and site.study.analyst != kit.name:
+            raise WardfedError("a hospital needs --data")
         self.kit, self.site, self.state = kit, site, state
         self.folder = state / site.study.name
         self._hello = introduction(kit, site)

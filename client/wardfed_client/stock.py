@@ -12,15 +12,13 @@ from pathlib import Path
 from flwr.app import Context, Message
 
 from wardfed_client.app import FAILURE, client_app
-from wardfed_client.contract import Site
-from wardfed_client.hospital import Hospital
+from wardfed_client.hospital import Hospital, site_of
 from wardfed_common import flower, store
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import read_kit
 from wardfed_common.logs import log, start_logging
 from wardfed_common.parcel import Parcel
-from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import Notice, SignedHello
 
 
@@ -30,9 +28,8 @@ def _opened(context: Context) -> Iterator[Hospital]:
     start_logging("hospital")
     try:
         paths = {key: Path(str(value)) for key, value in context.node_config.items()}
-        kit, study = read_kit(paths["kit"], Role.HOSPITAL), paths["study"]
-        columns = paths.get("columns") or kit.columns()
-        site = Site(kit.name, read_study(study), study, paths.get("data"), columns)
+        kit = read_kit(paths["kit"], Role.HOSPITAL)
+        site = site_of(kit, paths["study"], paths.get("data"), paths.get("columns"))
         start_logging(kit.name)
         with store.claimed(paths["state"]):
             yield Hospital(kit, site, paths["state"])

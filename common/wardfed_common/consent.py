@@ -69,7 +69,7 @@ def admit(server: str, peer: Identity, hello: Hello, terms: Terms | None) -> Not
     if peer.role == Role.LOCAL_SERVER:
         return Notice()
     if not hello.study:
-        return Notice(kind=Notice.WAIT, text="it has named no study")
+        return Notice(kind=Notice.WAIT, text="it has not offered a study yet")
     if terms is None:
         return Notice(kind=Notice.WAIT, text=f"{server} has not reached the central server yet")
     return _admit_to_study(peer.name, hello, terms)

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from wardfed_client.contract import Cohort, Site
-from wardfed_client.hospital import introduction
+from wardfed_client.hospital import introduction, site_of
 from wardfed_client.kinds import check_kind, read_cohort
 from wardfed_client.policy import Declined, Policy, enforce, policy_files
 from wardfed_client.privacy.spending import spent
@@ -38,7 +38,7 @@ def check_site(
         finding = _finding("study", lambda: _study(kit, study))
         yield finding
         if finding[0]:
-            site = Site(kit.name, read_study(study), study, data, columns or kit.columns(), policy)
+            site = site_of(kit, study, data, columns, policy)
     cohort = None
     if data and role == Role.HOSPITAL:
         read = cache(lambda: _cohort(site))

@@ -209,7 +209,7 @@ def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
         table.cells[indices].write_csv(
             stem / "labels.csv" if named else f"{stem}.csv",
             include_header=has_header,
-            separator=";" if table.has_semicolons else ",",
+            separator=table.separator or ",",
         )
 
     label = listing.LABEL if has_header else FIRST_COLUMN

@@ -36,6 +36,13 @@ def test_by_a_column_with_names_that_are_safe(tmp_path, table):
     assert pl.concat(frames(tmp_path / "out")).sort("id").equals(pl.read_csv(table))
 
 
+def test_a_table_keeps_its_separator_and_so_its_doubts_about_thousands(tmp_path):
+    rows = "".join(f"{site}\t1.250\tyes\n{site}\t980\tno\n" for site in "abc")
+    (file := tmp_path / "all.tsv").write_text("site\tdose\tlabel\n" + rows)
+    assert cli.run(["split", str(file), "--by", "site", "--out", str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/a.csv").read_text() == "site\tdose\tlabel\na\t1.250\tyes\na\t980\tno\n"
+
+
 def test_evenly_keeps_patients_whole_and_follows_the_seed(tmp_path, table):
     for name, seed in (("one", 0), ("again", 0), ("other", 1)):
         counts = split(table, tmp_path / name, Deal(6, patient="who", seed=seed))

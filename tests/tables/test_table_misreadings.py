@@ -79,6 +79,21 @@ def test_odd_quotes_and_line_endings_move_no_cell(read, content):
     assert values(read(content)) == EXPECTED
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
+@pytest.mark.parametrize("ward_at", [0, 2, 4])
+def test_ditto_marks_swallow_no_rows(read, separator, ward_at):
+    rows = [["age", "dose", "sex", "outcome"], *([str(60 + k), "1", "F", "0"] for k in range(5))]
+    for row, ward in zip(rows, ["ward", "east", '"', "west", '"', "east"], strict=True):
+        row.insert(ward_at, ward)
+    with pytest.raises(WardfedError, match="row 3: a lone quotation mark"):
+        read("".join(separator.join(row) + "\n" for row in rows))
+
+
+def test_a_note_of_several_lines_and_commas_is_no_ditto_mark(read):
+    note = '"fell, bruised, x-ray, sent home\nseen again, well"'
+    assert values(read(NOTED.replace(",0,\n", f",0,{note}\n"))) == EXPECTED
+
+
 def test_a_workbooks_numbers_do_not_make_a_typed_comma_mean_thousands(read):
     content = workbook(data=[*CELLS, [4, 50, "1,125", "F", 0]])
     with pytest.raises(WardfedError, match="'1,125' may be a decimal"):

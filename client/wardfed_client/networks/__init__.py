@@ -28,5 +28,6 @@ def needing_torch() -> Iterator[None]:
             raise
         raise WardfedError(
             f"networks need the extra wardfed[torch], and {error.name} is not installed: run "
-            "`pip install '.[torch]'` in the wardfed project's folder"
+            "`pip install '.[torch]'` in the wardfed project's folder, or in Docker use the "
+            "image wardfed-torch"
         ) from None

@@ -195,10 +195,11 @@ def _has_only_typed_commas(table: Table, cells: pl.Series) -> bool:
 
 
 def _may_group_by_points(table: Table, cells: pl.Series) -> bool:
-    """Tabs and bars are used everywhere, so it takes 980 beside 1.250 to raise the doubt."""
+    """Semicolons come from places that write a thousand as 1.000. Tabs and bars are used
+    everywhere, so there it takes 980 beside 1.250 to raise the doubt."""
     if table.separator in ("\t", "|"):
         return bool(cells.str.contains(r"^[+-]?[1-9]\d{0,2}$").any())
-    return table.has_semicolons
+    return table.separator == ";"
 
 
 def _shown(table: Table, column: str, index: int) -> str:

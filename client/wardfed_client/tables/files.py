@@ -37,11 +37,6 @@ class Table:
     separator: str
     """Empty for a workbook or Parquet."""
 
-    @property
-    def has_semicolons(self) -> bool:
-        """Such a file may come from a place that writes a thousand as 1.000."""
-        return self.separator == ";"
-
     def fault(self, column: str, index: int, problem: str) -> WardfedError:
         where = f"{self.path}, row {self.rows[index]}, column {self.names[column]!r}"
         return WardfedError(f"{where}: {problem}")

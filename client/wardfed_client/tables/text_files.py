@@ -38,6 +38,18 @@ def read_text(path: Path, sought: Sought) -> tuple[Header, pl.DataFrame, str]:
     names = {name: name for name in sought.wanted or ()}
     places_in(path, header.names, names)  # before the long read
     width = _usual_width(tops[separator][header.rows_above_data :], header)
+    body = _rows(path, lines, header, separator, width)
+    if (index := _ditto_mark(body, separator, width)) is not None:
+        raise WardfedError(
+            f"{path}, row {index + header.rows_above_data + 1}: a lone quotation mark makes one "
+            "cell of the rows that follow. If it means the same as above, write the value out"
+        )
+    return header, body, separator
+
+
+def _rows(
+    path: Path, lines: Sequence[str], header: Header, separator: str, width: int
+) -> pl.DataFrame:
     above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for _ in islice(above, header.rows_above_data):
         pass
@@ -46,8 +58,21 @@ def read_text(path: Path, sought: Sought) -> tuple[Header, pl.DataFrame, str]:
             body = _regular_rows(path, above.line_num, separator, width)
             spare = (cells.str.strip_chars(PADDING) for cells in body[:, len(header.names) :])
             if not any((cells != "").any() for cells in spare):
-                return header, body, separator
-    return header, _irregular_rows(path, header, separator, width), separator
+                return body
+    return _irregular_rows(path, header, separator, width)
+
+
+def _ditto_mark(body: pl.DataFrame, separator: str, width: int) -> int | None:
+    """Two such marks in a column are valid CSV, for one cell that holds the whole rows between."""
+    for cells in body.iter_columns():
+        if width > 1 and (long := cells.str.len_bytes() >= width).any():
+            texts = cells.filter(long)
+            lines = texts.str.count_matches(r"\r\n?|\n")
+            is_rows = texts.str.count_matches(separator, literal=True) == lines * (width - 1)
+            is_rows &= (lines > 0) & texts.str.contains(rf"^[{separator}\r\n]")
+            if is_rows.any():
+                return int(long.arg_true().filter(is_rows)[0])
+    return None
 
 
 def _usual_width(rows: Sequence[Sequence[str]], header: Header) -> int:

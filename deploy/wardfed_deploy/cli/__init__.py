@@ -1,5 +1,6 @@
 """The `wardfed` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import faulthandler
 import gc
 import os
 import resource
@@ -65,19 +66,19 @@ def _stop(number: int, _: FrameType | None) -> NoReturn:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(50_000)  # or a tenth of start-up goes to searching new modules for cycles
     start_logging(None)
+    faulthandler.enable()  # a crash in a library then logs where it was, and no values
     # On a machine that is busy with other things, OpenBLAS's threads slow a round tenfold.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
-    _, most_files = resource.getrlimit(
-        resource.RLIMIT_NOFILE
-    )  # a server needs a few for each child
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a few go to each child
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     code = run(arguments)
     if code > 128:
         log.info(f"stopped by {signal.Signals(code - 128).name}; the same command carries on")
     if "grpc" not in sys.modules:
         sys.exit(code)
-    # All is saved. gRPC's threads can crash an interpreter that is taken down around them.
+    # All is saved. An ordinary exit frees OpenSSL's locks, and a link's thread that is still
+    # dialling would crash on them.
     sys.stdout.flush()
     os._exit(code)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log, printable, start_logging
 from wardfed_deploy.cli import options
 from wardfed_deploy.cli.options import LogFormat
@@ -81,19 +80,12 @@ def client(
     command carries on. Only the study's analyst runs it without --data.
     """
     from wardfed_client.app import run_hospital
-    from wardfed_client.contract import Site
-    from wardfed_common.study import read_study
+    from wardfed_client.hospital import site_of
     from wardfed_deploy.false_start import reporting_false_start
 
     opened = _open(kit, "hospital", log_format)
     with reporting_false_start(opened, connect):
-        settings = read_study(study)
-        if settings.analyst == opened.name:
-            data = None
-        elif data is None:
-            raise WardfedError("a hospital needs --data")
-        site = Site(opened.name, settings, study, data, columns or opened.columns(), policy)
-        run_hospital(opened, site, state, connect)
+        run_hospital(opened, site_of(opened, study, data, columns, policy), state, connect)
 
 
 @app.command()

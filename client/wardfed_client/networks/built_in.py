@@ -22,6 +22,7 @@ from wardfed_client.networks.problem import NetworkProblem, problem_of
 from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
 from wardfed_client.tables.rows import Mask
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
 from wardfed_common.study_model import Data
@@ -105,9 +106,24 @@ def read_built_in(site: Site) -> BuiltIn:
     form = form_of(examples.kind, examples.read(used[0]), data)
     architecture(form, data, site.study.model)  # one that is too large is refused before the scan
     found = scan(examples, used, form, data)
+    if site.study.privacy:
+        _check_one_form(found.store, used, site)
     is_held = held_examples(examples, used, found.keys[used], data.holdout, site)
     log.info(f"using {len(used):,} examples, {is_held.sum():,} of them held out, as {form}")
     return BuiltIn(site, data, found, used, is_held)
+
+
+def _check_one_form(store: Store, used: Indices, site: Site) -> None:
+    """The form is shared without noise, so it may not hang on which example comes first."""
+    form, data = store.form, store.data
+    if form.kind == "table" or (form.kind == "images" and data.size and data.channels):
+        return
+    if any(form_of(form.kind, store.examples.read(i), data) != form for i in used.tolist()):
+        raise WardfedError(
+            f"the examples in {site.data} differ in size, channels, leads or sampling rate. "
+            "Under [privacy] the study must then set data.size, data.channels, data.leads or "
+            "data.sampling_rate"
+        )
 
 
 def check_units(found: Scan, used: Indices, scaling: Scaling, what: str, ours: str) -> None:

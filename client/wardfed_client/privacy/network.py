@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.networks import set_up
 from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
-from wardfed_client.networks.form import Form, form_of
 from wardfed_client.networks.model_file import Description, write_model
 from wardfed_client.networks.patients import patients_of
 from wardfed_client.networks.prepare import Scaling
@@ -22,7 +21,6 @@ from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.reporting import write_report
 from wardfed_client.privacy.scoring import Score, score_of, score_sums
 from wardfed_client.tables.rows import Mask
-from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data
 from wardfed_common.study_privacy import numbers_of
@@ -166,22 +164,9 @@ def read_network(site: Site, noise: Noise, once: Once) -> PrivateExamples:
     plain = read_built_in(site)
     if not plain.found:
         return PrivateExamples(plain, noise, np.zeros(0, np.intp), once)
-    _check_form(plain, plain.found.store.form)
-    known = patients_of(plain.found.store.examples, plain.used)
-    names = [known[index].casefold() for index in plain.used.tolist()] if known else []
-    patient = np.unique(names, return_inverse=True)[1] if names else np.arange(len(plain.used))
-    return PrivateExamples(plain, noise, patient, once)
-
-
-def _check_form(plain: BuiltIn, form: Form) -> None:
-    """The form is shared exactly, so it may not hang on which example happens to come first."""
-    assert plain.found
-    data, examples = plain.data, plain.found.store.examples
-    if form.kind == "table" or (form.kind == "images" and data.size and data.channels):
-        return
-    if any(form_of(form.kind, examples.read(i), data) != form for i in plain.used.tolist()):
-        raise WardfedError(
-            f"the examples in {plain.site.data} differ in size, channels, leads or sampling rate. "
-            "Under [privacy] the study must then set data.size, data.channels, data.leads or "
-            "data.sampling_rate"
-        )
+    known = patients_of(plain.found.store.examples, plain.used, site)
+    firsts: dict[str, int] = {}
+    patient = [
+        firsts.setdefault(name, place) if name else place for place, name in enumerate(known)
+    ]
+    return PrivateExamples(plain, noise, np.array(patient, np.intp), once)

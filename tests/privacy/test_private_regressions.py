@@ -189,6 +189,16 @@ def test_a_hospital_that_has_lost_its_secret_is_refused(world, tmp_path, caplog)
     assert "has lost the state" in caplog.text
 
 
+def test_a_secret_that_outlives_the_hospitals_record_serves_no_unpaid_run(world, tmp_path):
+    """`rm state/*` passes over the hidden folder, whose charge would cover any new run."""
+    few = patients(sizes=(300,) * 3)
+    world(few).run_to_the_end()
+    shutil.rmtree(tmp_path / "h00/study/model")
+    (tmp_path / "h00/study/state/hospital").unlink()
+    with pytest.raises(store.Damaged, match="hospital is missing"):
+        world(few, privacy=PRIVATE | {"epsilon": 50}).start("h00")
+
+
 def test_a_hospital_seals_nothing_for_a_server_that_would_hold_it(world):
     net, answer = world(), Hospital.answer
     net.start("h00")

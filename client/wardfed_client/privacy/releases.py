@@ -29,6 +29,7 @@ class Releases:
 
     def read_cohort(self) -> Cohort:
         study = self.site.study
+        self._check_run_is_known()
         secret = derive(self._secret, f"edition {study.edition}".encode())
         noise = Noise(secret, schedule_of(study), honest_hospitals(study))
         if study.shares_noise:
@@ -76,6 +77,12 @@ class Releases:
     def evaluation(self, problem: Problem, progress: Progress) -> Vector:
         name = f"evaluation-{self.site.study.edition}"
         return self._once(name, lambda: problem.evaluation(progress))
+
+    def _check_run_is_known(self) -> None:
+        """Only the hospital's own record ties the secret to the run and the settings paid for."""
+        record = store.records_of(self.state / self.site.study.name) / "hospital"
+        if self._secret_file.with_name("release-set-up").exists() and not record.exists():
+            raise store.Damaged(record, "is missing")
 
     def _once(self, name: str, make: Callable[[], Vector]) -> Vector:
         """A release is saved before it is sent, and is sent again even if the rows have changed."""

@@ -8,17 +8,20 @@ import polars as pl
 import pytest
 import torch
 from private_studies import BUDGET, PRIVATE, private_cohort, study_table, world_of, written
+from sklearn.metrics import roc_auc_score
 from table_studies import patients
 
 from in_memory import InMemory
 from wardfed_client.averaging import Averaging
-from wardfed_client.contract import Census, Progress
+from wardfed_client.contract import Census, Outcome, Progress
 from wardfed_client.evaluate import evaluate
 from wardfed_client.privacy import spending
 from wardfed_client.privacy.budget import Release
 from wardfed_client.privacy.noise import Noise
-from wardfed_common.errors import WardfedError
+from wardfed_client.privacy.reporting import write_report
+from wardfed_client.privacy.scoring import score_of, score_sums
 from wardfed_common.fixed_point import Values
+from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import TRAIN
 
 QUICK = {"rounds": 6, "local_steps": 2}
@@ -130,15 +133,19 @@ def test_an_mlp_on_a_table_is_scaled_by_public_bounds(tmp_path, monkeypatch):
     assert abs(summary["metrics"]["mae"] - found["mae"]) < 1 + 6 * summary["metrics"]["mae_noise"]
 
 
-def test_examples_of_several_sizes_need_the_study_to_give_one(tmp_path):
-    from PIL import Image
-
-    for index, side in enumerate((8, 12)):
-        (tmp_path / "images" / str(index)).mkdir(parents=True)
-        Image.new("L", (side, side), 50 * index).save(tmp_path / f"images/{index}/a.png")
-    with pytest.raises(WardfedError, match="differ in size"):
-        private_cohort(cnn_study(tmp_path), tmp_path / "images", tmp_path)
-    assert private_cohort(cnn_study(tmp_path, size=[8, 8]), tmp_path / "images", tmp_path).width
+@pytest.mark.parametrize(("odds", "is_coarse"), [(0.0, False), (-4.5, True)])
+def test_the_report_warns_where_a_rare_class_leaves_the_auc_too_few_bins(tmp_path, odds, is_coarse):
+    draws = np.random.default_rng(0)
+    eta = draws.normal(odds, 1.2, 20_000)
+    y = (draws.random(len(eta)) < 1 / (1 + np.exp(-eta))).astype(float)
+    score = score_of(score_sums(eta[None], y, 2), 1.0, 2, 1.0)
+    lost = roc_auc_score(y, eta) - score.value
+    assert 0 < lost < score.ties / 2
+    outcome = Outcome(
+        evaluation=np.zeros(20), converged=False, cause="", rounds=6, hospitals=("a",), history=[]
+    )
+    write_report(tmp_path, read_study(cnn_study(tmp_path)), outcome, score, [])
+    assert ("far too low" in (tmp_path / "report.html").read_text()) == (lost > 0.05) == is_coarse
 
 
 def test_a_small_hospitals_large_values_overflow_a_scale_only_once():

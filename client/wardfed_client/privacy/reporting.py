@@ -17,6 +17,8 @@ from wardfed_client.tables.plan import Plan
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study import Study
 
+_MOST_TIES = 0.4  # from about here on, bins take 0.05 or more off a useful model's AUC
+
 _TITLES = {
     "ranges": "Ranges of columns without bounds",
     "moments": "Means, spreads and shares of levels",
@@ -69,6 +71,11 @@ def write_report(
             "The noise hides how well this model predicts, as too few patients were evaluated. "
             "Do not use it before `wardfed evaluate` has scored it on other data."
         )
+    elif score.ties > _MOST_TIES:
+        warnings.append(
+            "The AUC may be far too low, as most patients lie in one or two of its bins of risk. "
+            "`wardfed evaluate` gives the exact figure on other data."
+        )
     parts = [
         *sections,
         *([_performance(study, score)] if score else []),
@@ -84,7 +91,10 @@ def _performance(study: Study, score: Score) -> Section:
         lead = "On held-out patients, whom the model was not trained on."
     line = [NAMES[score.name], number(score.value), number(score.noise, 2)]
     note = {
-        "auc": "From ten bins of risk, which understates it slightly.",
+        "auc": (
+            f"From ten bins of risk, which understates it: about {score.ties:.0%} of pairs "
+            "share a bin and count as ties."
+        ),
         "mae": "An error counts for at most three standard deviations of the label.",
     }
     table = Table(

@@ -20,6 +20,8 @@ class Score:
     value: float
     noise: float
     """The standard deviation that the privacy noise gives it."""
+    ties: float = 0.0
+    """Of an AUC: the share of pairs, a case and another patient, that one bin holds together."""
 
     def metrics(self) -> dict[str, float]:
         return {self.name: self.value, f"{self.name}_noise": self.noise}
@@ -44,7 +46,7 @@ def score_of(total: Vector, deviation: float, classes: int, label_deviation: flo
         return _auc(total[:_BINS], total[_BINS:], deviation)
     if (rows := float(total.sum())) < _CLEAR * sqrt(2) * deviation:
         return None
-    share = min(max(float(total[0]) / rows, 0.0), 1.0)
+    share = _fraction(float(total[0]) / rows)
     noise = deviation * sqrt(share * share + (1 - share) * (1 - share)) / rows
     unit = 1.0 if classes else _LARGEST_ERROR * float(label_deviation)
     return Score("accuracy" if classes else "mae", unit * share, unit * noise)
@@ -59,4 +61,9 @@ def _auc(others: Vector, cases: Vector, deviation: float) -> Score | None:
     auc = float((cases * below).sum() / cases.sum())
     slopes = np.concatenate([(below - auc) / cases.sum(), (above - auc) / others.sum()])
     noise = deviation * sqrt(np.square(slopes).sum())
-    return Score("auc", min(max(auc, 0.0), 1.0), noise) if noise < _USELESS else None
+    ties = float((cases * others).sum() / cases.sum() / others.sum())
+    return Score("auc", _fraction(auc), noise, _fraction(ties)) if noise < _USELESS else None
+
+
+def _fraction(noisy: float) -> float:
+    return min(max(noisy, 0.0), 1.0)

@@ -133,16 +133,27 @@ def test_an_mlp_on_a_table_is_scaled_by_public_bounds(tmp_path, monkeypatch):
     assert abs(summary["metrics"]["mae"] - found["mae"]) < 1 + 6 * summary["metrics"]["mae_noise"]
 
 
-@pytest.mark.parametrize(("odds", "is_coarse"), [(0.0, False), (-4.5, True)])
-def test_the_report_warns_where_a_rare_class_leaves_the_auc_too_few_bins(tmp_path, odds, is_coarse):
+def risks(odds):
     draws = np.random.default_rng(0)
-    eta = draws.normal(odds, 1.2, 20_000)
-    y = (draws.random(len(eta)) < 1 / (1 + np.exp(-eta))).astype(float)
+    eta = draws.normal(odds, 1.2, 40_000)
+    return eta, (draws.random(len(eta)) < 1 / (1 + np.exp(-eta))).astype(float)
+
+
+@pytest.mark.parametrize("odds", [-6, -4.5, 0, 4.5])
+def test_a_networks_auc_holds_however_rare_a_class_is(odds):
+    eta, y = risks(odds)
     score = score_of(score_sums(eta[None], y, 2), 1.0, 2, 1.0)
+    assert score.value == pytest.approx(roc_auc_score(y, eta), abs=0.015)
+
+
+@pytest.mark.parametrize(("sharpness", "is_coarse"), [(1.0, False), (0.05, True)])
+def test_the_report_warns_where_risks_lie_too_close_for_its_bins(tmp_path, sharpness, is_coarse):
+    eta, y = risks(0)
+    score = score_of(score_sums(0.3 + sharpness * eta[None], y, 2), 1.0, 2, 1.0)
     lost = roc_auc_score(y, eta) - score.value
     assert 0 < lost < score.ties / 2
     outcome = Outcome(
-        evaluation=np.zeros(20), converged=False, cause="", rounds=6, hospitals=("a",), history=[]
+        evaluation=np.zeros(48), converged=False, cause="", rounds=6, hospitals=("a",), history=[]
     )
     write_report(tmp_path, read_study(cnn_study(tmp_path)), outcome, score, [])
     assert ("far too low" in (tmp_path / "report.html").read_text()) == (lost > 0.05) == is_coarse

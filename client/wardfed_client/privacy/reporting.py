@@ -92,7 +92,7 @@ def _performance(study: Study, score: Score) -> Section:
     line = [NAMES[score.name], number(score.value), number(score.noise, 2)]
     note = {
         "auc": (
-            f"From ten bins of risk, which understates it: about {score.ties:.0%} of pairs "
+            f"From bins of risk, which understates it: about {score.ties:.0%} of pairs "
             "share a bin and count as ties."
         ),
         "mae": "An error counts for at most three standard deviations of the label.",

@@ -9,6 +9,7 @@ from wardfed_client.tables.scores import bin_edges
 from wardfed_common.fixed_point import Vector
 
 _BINS, _SPREAD = 10, 1.2
+_ANY_ODDS = np.linspace(-6.6, 6.6, 23)  # more bins have more noise, and reach a class of 1 in 1,000
 _LARGEST_ERROR = 3.0  # standard deviations of the label
 _CLEAR = 5.0  # deviations of noise that a count needs before anything is divided by it
 _USELESS = 0.15  # a figure with more noise than this says nothing
@@ -27,8 +28,8 @@ class Score:
         return {self.name: self.value, f"{self.name}_noise": self.noise}
 
 
-def score_sums(eta: Vector, y: Vector, classes: int, odds: float = 0.0) -> Vector:
-    """`eta` has a row for each class but the first; `odds` is where most of one row lies."""
+def score_sums(eta: Vector, y: Vector, classes: int, odds: float | None = None) -> Vector:
+    """`eta` has a row for each class but the first; `odds` is where most of one lies, if known."""
     eta = np.nan_to_num(eta)
     if not classes:
         errors = np.minimum(np.abs(eta[0] - y) / _LARGEST_ERROR, 1)
@@ -36,14 +37,16 @@ def score_sums(eta: Vector, y: Vector, classes: int, odds: float = 0.0) -> Vecto
     if classes > 2:
         is_right = np.vstack([np.zeros(len(y)), eta]).argmax(axis=0) == y
         return np.array([is_right.sum(), (~is_right).sum()], float)
-    places = np.searchsorted(bin_edges(_BINS, np.array([odds]), _SPREAD)[0], eta[0])
-    return np.bincount(places + _BINS * y.astype(np.intp), minlength=2 * _BINS).astype(float)
+    edges = _ANY_ODDS if odds is None else bin_edges(_BINS, np.array([odds]), _SPREAD)[0]
+    places, bins = np.searchsorted(edges, eta[0]), len(edges) + 1
+    return np.bincount(places + bins * y.astype(np.intp), minlength=2 * bins).astype(float)
 
 
 def score_of(total: Vector, deviation: float, classes: int, label_deviation: float) -> Score | None:
     """None where the noise leaves nothing to say."""
     if classes == 2:
-        return _auc(total[:_BINS], total[_BINS:], deviation)
+        others, cases = np.split(total, 2)
+        return _auc(others, cases, deviation)
     if (rows := float(total.sum())) < _CLEAR * sqrt(2) * deviation:
         return None
     share = _fraction(float(total[0]) / rows)

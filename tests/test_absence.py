@@ -2,6 +2,7 @@
 
 import logging
 import random
+import shutil
 
 import numpy as np
 import polars as pl
@@ -231,6 +232,24 @@ def test_a_late_hospital_joins_if_it_has_rows_enough(quadratics, rows, members):
     assert error(world, members) < 1e-5
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_edition_waits_for_a_hospital_whose_leaving_ended_the_last(quadratics, returns):
+    def leave_in_round_three(name, ask, _):
+        if name == "c" and ask.round == 3 and not policy.exists():
+            policy.write_text("privacy_required = true")
+            world.start("c")
+        return False
+
+    world = quadratics("abc")
+    policy, world.is_away = world.folder / "kits/c/policy.toml", leave_in_round_three
+    assert world.run_to_the_end()["cause"] == "fewer than 3 hospitals are left"
+    if returns:
+        policy.unlink()
+    world = quadratics("abc", edition=2)
+    assert world.run_to_the_end()["converged"] == returns
+    assert world.now < read_study(world.study).waiting.start_after
+
+
 TABLE_STUDY = """name = "study"
 edition = {}
 [data]
@@ -310,6 +329,18 @@ def test_new_rows_from_a_hospital_that_has_already_answered_the_round(editions, 
     table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
     assert summary["converged"]
     assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "is_taken"), [(400, True), (331, False)])
+def test_lost_state_after_new_rows_is_mended_by_counted_rows_alone(
+    editions, tmp_path, caplog, rows, is_taken
+):
+    editions(1, FIRST)
+    editions(2, ALL)
+    shutil.rmtree(tmp_path / "h00/study")
+    _, summary = editions(3, [slice(rows), *ALL[1:]])
+    assert summary["converged"] == is_taken
+    assert ("refused h00: it has other rows" in caplog.text) != is_taken
 
 
 def test_one_removed_row_stops_the_hospital_with_the_cause(editions):

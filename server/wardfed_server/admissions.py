@@ -41,6 +41,19 @@ class Admissions:
         self.notices |= {each.session: Notice(kind=Notice.RELEASE) for each in leaving.values()}
         return {*state.left, *leaving} - self.callers(standings).keys()
 
+    def needed_back(self, state: ServerState, standings: Standings) -> set[str]:
+        """Members who left an earlier edition, have not been heard since, and cannot be spared."""
+        unheard = {
+            member.name
+            for member in state.ask.members
+            if member.name in state.left
+            and standings.get(member.name, Standing()).state != Standing.LEFT
+        }
+        gone, quorum = dict.fromkeys(state.left, ""), self._study.waiting.quorum
+        if unheard and membership.review(state, self.callers(standings), gone, quorum).obstacle:
+            return unheard
+        return set()
+
     def review(self, state: ServerState, standings: Standings, overdue: Collection[str]) -> Review:
         waiting = self._study.waiting
         self._stuck |= {n: (s.session, s.answered) for n, s in standings.items() if n in overdue}

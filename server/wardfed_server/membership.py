@@ -129,11 +129,12 @@ def _plain(member: Member) -> Member:
 
 
 def _refusal(rows: Rows, width: int, counted: set[bytes]) -> Notice | None:
-    """`counted` are the ids of the rows that this hospital has been summed with."""
+    """`counted` are the ids of the rows that this hospital has been summed with. Any of those may
+    come again. Other rows must have been measured against all of them."""
     if rows.width != width:
         text = f"its model has {rows.width} values, and the study's has {width}"
         return Notice(kind=Notice.REFUSE, text=text)
-    if counted <= {rows.id, *rows.earlier}:
+    if rows.id in counted or counted <= {*rows.earlier}:
         return None
     return Notice(
         kind=Notice.REFUSE,

@@ -91,12 +91,14 @@ class FedPD(Gathering):
             self.tree.announce(self.terms())
 
     def _may_start(self, standings: Standings) -> bool:
-        """Each edition first waits for those on the roster who have never been members."""
+        """Each edition first waits for those on the roster who have never been members, and
+        for those whose leaving would end it at once."""
         state, waiting = self.course.state, self._study.waiting
         callers = self._admissions.callers(standings)
         known = {member.name for each in state.counted for member in each.members}
         known |= {*callers, *(member.name for member in state.ask.members)}
         missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
+        missing |= self._admissions.needed_back(state, standings)
         late = monotonic() - self._started > waiting.start_after
         if missing and not (late and len(known) >= waiting.quorum):
             self.tree.view = View(server=self.tree.server, doing="start", waiting_for=missing)

@@ -232,16 +232,33 @@ def test_a_late_hospital_joins_if_it_has_rows_enough(quadratics, rows, members):
     assert error(world, members) < 1e-5
 
 
-@pytest.mark.parametrize("returns", [True, False])
-def test_an_edition_waits_for_a_hospital_whose_leaving_ended_the_last(quadratics, returns):
-    def leave_in_round_three(name, ask, _):
-        if name == "c" and ask.round == 3 and not policy.exists():
+def c_leaves(world, when):
+    """Gives the policy by which it does so."""
+    policy = world.folder / "kits/c/policy.toml"
+
+    def is_away(name, ask, _):
+        if name == "c" and when(ask) and not policy.exists():
             policy.write_text("privacy_required = true")
             world.start("c")
         return False
 
+    world.is_away = is_away
+    return policy
+
+
+def test_the_end_does_not_wait_for_a_hospital_that_leaves_without_its_result(quadratics, caplog):
+    world = quadratics("abc", rounds=2)
+    c_leaves(world, lambda ask: ask.step == FINISH)
+    assert world.run_to_the_end()["hospitals"] == list("abc")
+    assert "c declined or left the study" in caplog.text
+    assert "gave up waiting" not in caplog.text
+    assert not (world.folder / "c/study/model").exists()
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_edition_waits_for_a_hospital_whose_leaving_ended_the_last(quadratics, returns):
     world = quadratics("abc")
-    policy, world.is_away = world.folder / "kits/c/policy.toml", leave_in_round_three
+    policy = c_leaves(world, lambda ask: ask.round == 3)
     assert world.run_to_the_end()["cause"] == "fewer than 3 hospitals are left"
     if returns:
         policy.unlink()

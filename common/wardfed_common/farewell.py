@@ -1,4 +1,4 @@
-"""The end of a study: a server serves the result until every hospital has saved it."""
+"""The end of a study: a server serves the result until every hospital has saved it or left."""
 
 from pathlib import Path
 from time import monotonic
@@ -33,7 +33,7 @@ class Farewell:
         self._started = self._reminded = self.last_news = monotonic()
 
     def missing(self) -> set[str]:
-        return {member.name for member in self.ask.members} - set(self.answer.confirmed)
+        return {member.name for member in self._staying()} - set(self.answer.confirmed)
 
     def poll(self) -> None:
         missing = self.missing()
@@ -60,8 +60,13 @@ class Farewell:
         waited = monotonic() - self._started
         if self.missing():
             return waited > self._drop_after
-        children = {*by_child(self.ask.members, self._tree.server), *self._local_servers()}
+        children = {*by_child(self._staying(), self._tree.server), *self._local_servers()}
         return children <= self._released or monotonic() - self.last_news > LINGER
+
+    def _staying(self) -> list[Member]:
+        standings = self._tree.standings()
+        left = {name for name, each in standings.items() if each.state == Standing.LEFT}
+        return [member for member in self.ask.members if member.name not in left]
 
     def _local_servers(self) -> list[str]:
         """Those with no members must hear of the end too."""
@@ -78,7 +83,7 @@ class Farewell:
             answer = Answer.FromString(parcel.body)
         except DecodeError:
             return
-        if news := set(answer.confirmed) & expected & self.missing():
+        if news := (set(answer.confirmed) & expected) - set(self.answer.confirmed):
             if not self.answer.confirmed:
                 self.answer.report.CopyFrom(answer.report)
             self.answer.failure = self.answer.failure or answer.failure

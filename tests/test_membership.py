@@ -1,5 +1,7 @@
 """Real processes in a federation that changes: hospitals join, leave, hang and get new rows."""
 
+import sys
+
 from harness import TWO_CLUSTERS, quadratic, wardfed, write_study
 
 
@@ -72,3 +74,29 @@ def test_new_rows_during_a_study_and_in_its_next_edition(federation):
     assert (second["converged"], second["edition"]) == (True, 2)
     assert second["rounds"] < first["rounds"]
     assert net.error() < 1e-5
+
+
+# It has served the last result for long enough at once, and then waits for its parent for ever.
+WITHOUT_CLOCKS = """
+import math, sys
+from wardfed_common import farewell
+from wardfed_local_server import app
+farewell.LINGER, app.LINGER, app.PARTING = 0, math.inf, math.inf
+from wardfed_deploy.cli import main
+main(sys.argv[4:])
+"""
+
+
+def test_a_nested_server_stays_for_an_edition_that_starts_from_the_bottom(federation):
+    net = federation({"north": ["a"], "north/east": ["b", "c"]}, rounds=1)
+    net.start_all()
+    net.finish()
+    write_study(net.study, edition=2, rounds=1)
+    net.running.clear()
+    under = [sys.executable, "-c", WITHOUT_CLOCKS]
+    net.start("b")
+    net.start("east", under=under).says("b waits")
+    net.start("north", under=under).says("east left: it is done")  # with the first edition
+    net.start_all()
+    net["server"].says("b joined")
+    assert net.finish()["edition"] == 2

@@ -40,7 +40,7 @@ class _LocalServer:
         self._study: tuple[bytes, int] | None = None
         self._relay: Relay | None = None
         self._farewell: Farewell | None = None
-        self._patience = PARTING
+        self._patience, self._found_finished = PARTING, False
         self._resume()
 
     def on_terms(self, terms: Terms | None) -> None:
@@ -93,11 +93,13 @@ class _LocalServer:
                 self._study = state.terms.run, state.terms.edition
                 self._owe(Parcel(state.ask.SerializeToString(), saved.blobs))
                 self._patience = LINGER if state.released else PARTING
+                self._found_finished = True
 
     def _follow_terms(self) -> None:
         terms = self._terms
         if terms.run and self._study != (terms.run, terms.edition):
             self._study, self._patience = (terms.run, terms.edition), PARTING
+            self._found_finished = False
             self._relay, self._farewell = Relay(self._grid, self._kit, self._folder), None
             self._save()
             log.info(f"relaying the study {terms.study}")
@@ -134,9 +136,11 @@ class _LocalServer:
         farewell = self._farewell
         if self._stay or not farewell or not farewell.over() or not self._terms.ended:
             return False
+        next_study = any(s.state == Standing.WAITING for s in self._grid.standings().values())
+        if next_study and self._found_finished:
+            return False  # a parent that has only just started may release it from the last one
         if uplink.released or farewell.missing():
             return True
-        next_study = any(s.state == Standing.WAITING for s in self._grid.standings().values())
         return not next_study and monotonic() - farewell.last_news > self._patience
 
 

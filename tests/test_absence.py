@@ -2,6 +2,7 @@
 
 import logging
 import random
+import shutil
 
 import numpy as np
 import polars as pl
@@ -231,6 +232,41 @@ def test_a_late_hospital_joins_if_it_has_rows_enough(quadratics, rows, members):
     assert error(world, members) < 1e-5
 
 
+def c_leaves(world, when):
+    """Gives the policy by which it does so."""
+    policy = world.folder / "kits/c/policy.toml"
+
+    def is_away(name, ask, _):
+        if name == "c" and when(ask) and not policy.exists():
+            policy.write_text("privacy_required = true")
+            world.start("c")
+        return False
+
+    world.is_away = is_away
+    return policy
+
+
+def test_the_end_does_not_wait_for_a_hospital_that_leaves_without_its_result(quadratics, caplog):
+    world = quadratics("abc", rounds=2)
+    c_leaves(world, lambda ask: ask.step == FINISH)
+    assert world.run_to_the_end()["hospitals"] == list("abc")
+    assert "c declined or left the study" in caplog.text
+    assert "gave up waiting" not in caplog.text
+    assert not (world.folder / "c/study/model").exists()
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_edition_waits_for_a_hospital_whose_leaving_ended_the_last(quadratics, returns):
+    world = quadratics("abc")
+    policy = c_leaves(world, lambda ask: ask.round == 3)
+    assert world.run_to_the_end()["cause"] == "fewer than 3 hospitals are left"
+    if returns:
+        policy.unlink()
+    world = quadratics("abc", edition=2)
+    assert world.run_to_the_end()["converged"] == returns
+    assert world.now < read_study(world.study).waiting.start_after
+
+
 TABLE_STUDY = """name = "study"
 edition = {}
 [data]
@@ -310,6 +346,18 @@ def test_new_rows_from_a_hospital_that_has_already_answered_the_round(editions, 
     table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
     assert summary["converged"]
     assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "is_taken"), [(400, True), (331, False)])
+def test_lost_state_after_new_rows_is_mended_by_counted_rows_alone(
+    editions, tmp_path, caplog, rows, is_taken
+):
+    editions(1, FIRST)
+    editions(2, ALL)
+    shutil.rmtree(tmp_path / "h00/study")
+    _, summary = editions(3, [slice(rows), *ALL[1:]])
+    assert summary["converged"] == is_taken
+    assert ("refused h00: it has other rows" in caplog.text) != is_taken
 
 
 def test_one_removed_row_stops_the_hospital_with_the_cause(editions):

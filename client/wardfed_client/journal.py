@@ -19,10 +19,14 @@ from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import FINISH, SET_UP, Ask, HospitalState
 
 
+def record_in(study_folder: Path) -> Path:
+    return store.records_of(study_folder) / "hospital"
+
+
 class Journal:
     def __init__(self, folder: Path, study: Study, settings: Mapping[str, bytes]) -> None:
         self._folder, self._study = folder, study
-        self._path = store.records_of(folder) / "hospital"
+        self._path = record_in(folder)
         self.state = HospitalState(settings=settings, edition=study.edition)
         self.own: Arrays = {}
         if saved := store.load_first(self._path):

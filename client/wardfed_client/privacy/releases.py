@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.contract import Cohort, Problem, Progress, Site
+from wardfed_client.journal import record_in
 from wardfed_client.networks import needing_torch
 from wardfed_client.privacy import spending
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
@@ -80,7 +81,7 @@ class Releases:
 
     def _check_run_is_known(self) -> None:
         """Only the hospital's own record ties the secret to the run and the settings paid for."""
-        record = store.records_of(self.state / self.site.study.name) / "hospital"
+        record = record_in(self.state / self.site.study.name)
         if self._secret_file.with_name("release-set-up").exists() and not record.exists():
             raise store.Damaged(record, "is missing")
 

@@ -119,13 +119,10 @@ def _member_of(standing: Standing) -> Member:
 
 
 def _plain(member: Member) -> Member:
-    return Member(
-        name=member.name,
-        route=member.route,
-        rows_id=member.rows_id,
-        many_rows=member.many_rows,
-        rows_lacking=member.rows_lacking,
-    )
+    """Without what holds for one ask alone."""
+    plain = Member.FromString(member.SerializeToString())
+    plain.ClearField("awaited")
+    return plain
 
 
 def _refusal(rows: Rows, width: int, counted: set[bytes]) -> Notice | None:

@@ -9,7 +9,7 @@ from pooled_fits import gaps, pool
 from table_studies import patients
 
 from harness import TWO_CLUSTERS, wardfed
-from test_absence import TABLE_STUDY
+from test_new_rows import TABLE_STUDY
 from wardfed_common.study import read_study
 from wardfed_deploy.audit import audit
 from wardfed_deploy.provision import revoke

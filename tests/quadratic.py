@@ -30,6 +30,8 @@ class Quadratic:
 
     def loss(self, x):
         self.losses += 1  # once a round
+        if self.settings.get("tells"):
+            print("took the loss", file=sys.stderr, flush=True)
         if self.gate.exists():
             with self.gate.open() as gate:
                 if self.losses >= int(gate.read()):

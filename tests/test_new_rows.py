@@ -11,6 +11,7 @@ from table_studies import patients
 from in_memory import InMemory
 from wardfed_client import basis
 from wardfed_common.errors import WardfedError
+from wardfed_common.parcel import Parcel
 from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import FINISH, SET_UP, Ask
 
@@ -105,6 +106,16 @@ def test_lost_state_after_new_rows_is_mended_by_counted_rows_alone(
     _, summary = editions(3, [slice(rows), *ALL[1:]])
     assert summary["converged"] == is_taken
     assert ("refused h00: it has other rows" in caplog.text) != is_taken
+
+
+def test_an_ask_for_other_rows_leaves_nothing_in_a_hospitals_state(editions, tmp_path):
+    world, _ = editions(1, FIRST)
+    ask = Ask.FromString(world.asks[1].body)
+    shutil.rmtree(tmp_path / "h00/study")
+    world.start("h00")
+    ask.members[0].rows_id = b"other rows"
+    assert world.hospitals["h00"].answer(Parcel(ask.SerializeToString())) is None
+    assert not (tmp_path / "h00/study").exists()
 
 
 def test_one_removed_row_stops_the_hospital_with_the_cause(editions):

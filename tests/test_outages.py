@@ -117,7 +117,7 @@ def test_sigterm_and_ctrl_c_stop_a_node_and_it_carries_on(federation):
 
 def test_links_cut_in_training_and_half_way_through_an_upload_lose_no_work(federation):
     problems = {
-        name: {"A": [1, 2], "b": [at, 1], "rows": 20, "repeats": 150_000}
+        name: {"A": [1, 2], "b": [at, 1], "rows": 20, "repeats": 150_000, "tells": True}
         for at, name in enumerate("abc")
     }
     net = federation(FLAT, rounds=4, local_steps=1)
@@ -134,7 +134,7 @@ def test_links_cut_in_training_and_half_way_through_an_upload_lose_no_work(feder
         gate.open()
         net.finish()
     assert net["a"].log.count("at the gate") == 1
-    assert net["a"].log.count("round 3: sealed") == 1
+    assert net["a"].log.count("took the loss") == 5  # once in each round, and to evaluate
     assert "lost the link" in net["a"].log
     assert net.model("a").tobytes() == undisturbed(
         federation, FLAT, problems, rounds=4, local_steps=1

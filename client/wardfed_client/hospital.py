@@ -96,11 +96,11 @@ class Hospital:
     def answer(self, parcel: Parcel) -> Parcel | None:
         """None for an ask that was made for rows which this hospital no longer has."""
         ask = Ask.FromString(parcel.body)
+        if ask.step != FINISH and [member.rows_id for member in ask.members] != [self._rows.id]:
+            return None
         self.journal.follow(ask, self.kit.authority)
         if ask.step == FINISH:
             return Parcel(self._finish(ask, parcel).SerializeToString())
-        if [member.rows_id for member in ask.members] != [self._rows.id]:
-            return None
         try:
             return self._contribute(ask, self._basis(ask, parcel))
         except StudyError as error:

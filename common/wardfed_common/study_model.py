@@ -85,6 +85,7 @@ class Data(Settings):
     columns: tuple[str, ...] | None = None
     missing: Literal["refuse", "drop"] = "refuse"
     missing_codes: dict[str, Codes] = Field(default_factory=dict)
+    differs: tuple[str, ...] = ()
     keep: tuple[Condition, ...] = ()
     holdout: float = Field(0.0, ge=0, lt=1)
     split_by: str | None = None
@@ -126,6 +127,8 @@ class Data(Settings):
         _once(map(folded, known), "the column {!r} is spelt in two ways")
         if unknown := set(self.missing_codes) - known:
             raise ValueError(f"missing_codes names {min(unknown)!r}, which the study does not use")
+        if self.features and (unknown := set(self.differs) - set(self.used)):
+            raise ValueError(f"differs names {min(unknown)!r}, which the study does not use")
         if self.split_by is not None and self.split_by not in self.levels:
             raise ValueError("split_by must name a categorical column, or a label with classes")
         if any(a >= b for a, b in pairwise(self.time_grid)):

@@ -27,6 +27,7 @@ import torch
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.evaluate import evaluate
 from wardfed_client.kinds import read_cohort
+from wardfed_common.fixed_point import Values
 from wardfed_common.study import read_study
 from wardfed_deploy.simulation import simulate
 from wardfed_deploy.split import FEDERATION, Deal, split
@@ -61,8 +62,11 @@ def encrypted(study: Path, hospitals: Path) -> Path:
     return out / summary["hospitals"][0] / summary["study"] / "model"
 
 
-def unrounded(study: Path, files: list[Path]) -> tuple[Path, list[float]]:
-    """The same rounds with a plain mean. Returns the model, and the held-out loss of each round."""
+def unrounded(study: Path, files: list[Path]) -> tuple[Path, np.ndarray, dict[str, float]]:
+    """The same rounds with plain sums. Returns the model, its learning curve and its figures.
+
+    The curve has a row for the start and for each round: training loss, and held-out loss.
+    """
     settings = read_study(study)
     cohorts = {file.stem: read_cohort(Site(file.stem, settings, study, file)) for file in files}
     total = sum(cohort.statistics() for cohort in cohorts.values())
@@ -70,19 +74,22 @@ def unrounded(study: Path, files: list[Path]) -> tuple[Path, list[float]]:
     census = Census(total, total, rows, tuple(sorted(cohorts)))
     problems = [cohort.problem(census) for cohort in cohorts.values()]
     methods, rounds = [problem.method for problem in problems], settings.training.rounds
-    owns, centre, losses = [{}] * len(files), None, []
-    for round_ in range(1, rounds + 1):
-        owns = [method.step(own, centre, round_) for method, own in zip(methods, owns, strict=True)]
-        shares = [method.share for method in methods]
-        centre = np.average([own["candidate"] for own in owns], axis=0, weights=shares)
-        *_, held, held_loss, _ = np.dot(shares, [own["figures"] for own in owns])
-        losses.append(held_loss / held if held else np.nan)
-    progress = methods[0].start(Progress(centre))
+    progress, owns, curve = methods[0].start(Progress()), [{}] * len(files), []
+    while progress.repeat or len(curve) < rounds:
+        if not progress.repeat:
+            steps = zip(methods, owns, strict=True)
+            owns = [method.step(own, progress.centre, len(curve) + 1) for method, own in steps]
+        parts = [method.candidate(own, progress) for method, own in zip(methods, owns, strict=True)]
+        summed = Values(sum(part.wide for part in parts), sum(part.narrow for part in parts))
+        progress = methods[0].absorb(progress.notes, summed, all_fresh=True)
+        if not progress.repeat:
+            curve.append(progress.notes["curve"][-1, 1:3])
     evaluation = sum(problem.evaluation(progress) for problem in problems)
     outcome = Outcome(evaluation, False, "it ran all its rounds", rounds, census.hospitals, total)
-    folder = new_folder(study.parent)
+    folder, figures = new_folder(study.parent), problems[0].metrics(progress, evaluation)
     problems[0].save(folder, progress, outcome)
-    return folder / "model", [*losses[1:], problems[0].metrics(progress, evaluation)["loss"]]
+    last = sum(method.share * method.training_loss() for method in methods), figures["loss"]
+    return folder / "model", np.vstack([*curve, last]), figures
 
 
 def files_in(hospitals: Path) -> list[Path]:
@@ -111,7 +118,7 @@ def rounds(work: Path, data: Path) -> None:
 
     def losses(algorithm: str, count: int, step: float, seed: int) -> list[float]:
         settings = {"algorithm": algorithm, "rounds": count, "step_size": step, "seed": seed}
-        curve = unrounded(write_study(work, X_RAYS, **settings), splits[seed])[1]
+        curve = unrounded(write_study(work, X_RAYS, **settings), splits[seed])[1][1:, 1].tolist()
         print(f"{settings}: best {min(curve):.4f} in round {np.argmin(curve) + 1}", flush=True)
         return curve
 

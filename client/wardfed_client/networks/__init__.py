@@ -3,8 +3,9 @@
 Data flows one way:
 
     listing, arrays, pictures, records, signal_table, labels  →  examples, patients  →  form, store,
-    prepare  →  built_in  (or factory, own_optimiser  →  own_model)  →  network, weights
-    →  local_round  →  method  →  scoring  →  model_file, reporting  →  inference, own_saved, export
+    prepare  →  built_in  (or factory, own_optimiser, own_classes  →  own_model)  →  device,
+    network, weights  →  pace, local_round  →  method  →  scoring  →  model_file, reporting
+    →  inference, own_saved, export
 
 `built_in`, `own_model` and `problem` meet the contract that the hospital drives.
 What a hospital seals is listed in `set_up`, `method.Figures` and `NetworkProblem.evaluation`.

@@ -1,15 +1,20 @@
 """The networks behind `mlp` and `cnn`.
 
 They normalise by group, not by batch: batch statistics differ between hospitals whose patients do.
+
+A `cnn` of release 0.1 has no `Peaks`. It has as many parameters, but its last layer has another
+name, so both a file of weights and the digest of a study's first weights show which is meant.
 """
 
 from math import gcd, prod, sqrt
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wardfed_client.networks.form import Form
+from wardfed_client.networks.weights import load_weights, read_weights
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import Data, Model
 
@@ -20,10 +25,37 @@ _LAST_SIDE = {"images": 4, "signals": 20}
 _FEWEST_STAGES = 2
 
 
-def architecture(form: Form, data: Data, model: Model, seed: int = 0) -> nn.Sequential:
+class Peaks(nn.Module):
+    """Shows the last layer both where a pattern is, and whether it is anywhere.
+
+    Each place has its difference from the channel's mean, plus the channel's peak and mean. The
+    parts are centred and scaled so that none of them sets the longest step that training can take.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        places = x.flatten(2)
+        mean = places.mean(2, keepdim=True)
+        anywhere = (places.amax(2, keepdim=True) + mean) / sqrt(places.shape[2])
+        return (places - mean) / 2 + anywhere - anywhere.mean(1, keepdim=True)
+
+
+def saved_architecture(form: Form, data: Data, model: Model, file: Path) -> nn.Sequential:
+    """With the weights in this file."""
+    network = architecture(form, data, model, has_peaks=False)
+    if network.state_dict().keys() != read_weights(file).keys():
+        network = architecture(form, data, model)
+    load_weights(network, file)
+    return network
+
+
+def architecture(
+    form: Form, data: Data, model: Model, seed: int = 0, has_peaks: bool = True
+) -> nn.Sequential:
     """Its weights follow from the seed alone, whatever the processor or the version of PyTorch."""
     with torch.device("meta"):
         layers, width = _cnn(form, model) if model.kind == "cnn" else _mlp(form, data, model)
+        if model.kind == "cnn" and has_peaks:
+            layers.insert(-1, Peaks())
         network = nn.Sequential(*layers, nn.Linear(width, len(data.classes or [1])))
     if (count := sum(each.numel() for each in network.parameters())) > MOST_PARAMETERS:
         raise WardfedError(

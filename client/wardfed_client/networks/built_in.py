@@ -12,7 +12,8 @@ from torch.nn import functional
 from wardfed_client.contract import Census, Site
 from wardfed_client.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
-from wardfed_client.networks.architectures import architecture
+from wardfed_client.networks.architectures import architecture, saved_architecture
+from wardfed_client.networks.device import device
 from wardfed_client.networks.examples import labelled, read_examples
 from wardfed_client.networks.form import Form, Indices, form_of
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
@@ -20,9 +21,9 @@ from wardfed_client.networks.patients import held_examples
 from wardfed_client.networks.prepare import Scaling, augmented, check_spread, standardised
 from wardfed_client.networks.problem import NetworkProblem, problem_of
 from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
-from wardfed_client.networks.weights import Weights, digest_of, load_weights
+from wardfed_client.networks.weights import Weights, digest_of
 from wardfed_client.tables.rows import Mask
-from wardfed_common.errors import WardfedError
+from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
 from wardfed_common.study_model import Data
@@ -77,7 +78,7 @@ class BuiltIn:
             check_units(self.found, self.used, scaling, str(self.site.data), "the other hospitals'")
         store = self.found.store if self.found else None
         network = replace(
-            network_of(self.module(form), self.data, store, scaling),
+            network_of(self.first_module(totals), self.data, store, scaling),
             training=self.used[~self.is_held],
             held=self.used[self.is_held],
             batch_size=study.training.batch_size or BATCH_SIZE,
@@ -88,17 +89,25 @@ class BuiltIn:
             self.site, network, Weights(network.module), census, totals, form, scaling
         )
 
-    def module(self, form: Form) -> nn.Module:
+    def module(self, form: Form, has_peaks: bool = True) -> nn.Module:
         study = self.site.study
-        module = architecture(form, self.data, study.model, study.training.seed)
         if study.model.weights:
-            load_weights(module, self.site.study_file.parent / study.model.weights)
-        return module
+            file = self.site.study_file.parent / study.model.weights
+            return saved_architecture(form, self.data, study.model, file)
+        return architecture(form, self.data, study.model, study.training.seed, has_peaks)
+
+    def first_module(self, totals: set_up.Totals) -> nn.Module:
+        """A study keeps the architecture that it began with, whoever joins it later."""
+        for has_peaks in (True, False):
+            if totals.began_from(digest_of(module := self.module(totals.form, has_peaks))):
+                return module
+        raise StudyError(set_up.OTHER_WEIGHTS)
 
 
 def read_built_in(site: Site) -> BuiltIn:
     data = site.study.data
     assert data
+    device()  # one that is not there is refused before anything is read
     if site.data is None:
         return BuiltIn(site, data, None, np.zeros(0, np.intp), np.zeros(0, bool))
     examples = read_examples(site.data, data, site.columns, "train")

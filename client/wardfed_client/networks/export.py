@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.export import Dim
 
 from wardfed_client.networks.form import Form
 from wardfed_client.networks.model_file import Description, load_network, read_description
 from wardfed_client.networks.own_saved import network_to_export
 from wardfed_client.networks.prepare import sized, standardised
-from wardfed_client.networks.scoring import logits_of
+from wardfed_client.networks.scoring import logits_of, rows_of
 from wardfed_common.errors import WardfedError
 
 OPSET = 18
@@ -31,8 +32,10 @@ class _Whole(nn.Module):
             x = x if form.kind == "table" else sized(x, form, saved.data)
             inputs = (standardised(x, form, saved.data, saved.scaling),)
         outputs: Tensor = self.network(*inputs)
+        if saved.classes or not isinstance(outputs, Tensor):
+            outputs = rows_of(outputs, inputs[0].shape[0])
         if saved.classes:
-            return logits_of(outputs).softmax(1)
+            return logits_of(outputs, saved.gives).softmax(1)
         return outputs * saved.scaling.label_deviation + saved.scaling.label_mean
 
 
@@ -49,12 +52,18 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
     if form := description.form:
         module, (inputs, axes) = load_network(folder), _example(form, description)
         names = ["features" if form.kind == "table" else form.kind]
+        shapes = [dict.fromkeys(axes, Dim.DYNAMIC)]
     elif data is None:
         raise WardfedError("a factory builds this network from data: give --study and --data")
     else:
         network = network_to_export(folder, description, study, data)
-        *inputs, _ = (each.cpu() for each in network.batch(network.training[[0, 0, 0]]))
-        module, axes = network.module.cpu(), [0]
+        is_alone = network.batch_size == 1  # such examples may differ in size
+        example = network.training[[0] if is_alone else [0, 0, 0]]
+        module, (*inputs, _) = network.module.cpu(), (each.cpu() for each in network.batch(example))
+        shapes = [
+            dict.fromkeys(range(1, each.ndim), Dim.AUTO) if is_alone else {0: Dim.DYNAMIC}
+            for each in inputs
+        ]
         names = ["input"] if len(inputs) == 1 else [f"input_{k}" for k in range(len(inputs))]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists optional packages
     try:
@@ -64,9 +73,7 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
                 tuple(inputs),
                 input_names=names,
                 output_names=["probabilities" if description.classes else "prediction"],
-                dynamic_shapes=(
-                    tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in inputs),
-                ),
+                dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
                 verbose=False,
             )

@@ -1,6 +1,7 @@
 """What a factory returns for a PyTorch model, checked, and its examples in batches."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils import data as loading
 
 from wardfed_client.custom import MOST_ROWS, run_factory
+from wardfed_client.networks.device import device
 from wardfed_client.networks.form import Indices
-from wardfed_client.networks.network import BATCH_SIZE, Batch, Network, device
+from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
 from wardfed_common.errors import WardfedError
 from wardfed_common.study import Study
 
@@ -46,25 +48,44 @@ def built(study: Study, study_file: Path, data: Path) -> Parts:
     return parts
 
 
-def network_over(parts: Parts, name: str, examples: Any, study: Study, held: Any = ()) -> Network:
-    """The examples come first and then those held out, in batches like those of the part `name`."""
-    given, rows = parts[name], len(examples)
+def network_over(parts: Parts, name: str, examples: Any, study: Study) -> Network:
+    """In batches like those of the part `name`."""
+    rows = len(examples)
     if not 0 < rows <= MOST_ROWS:
         raise WardfedError(f"model.factory: `{name}` has {rows:,} examples, not 1 to {MOST_ROWS:,}")
-    collate, size = loading.default_collate, BATCH_SIZE
-    if isinstance(given, loading.DataLoader):
-        collate, size = given.collate_fn, given.batch_size or size
+    loader, data = _loader(parts, name), _loader(parts, "data")
+    size = study.training.batch_size or getattr(data, "batch_size", None) or BATCH_SIZE
+    if loader is not None and name != "data":
+        size = loader.batch_size or size
     for part in (parts["model"], parts["loss"]):
         if isinstance(part, nn.Module):
             part.to(device())
     return Network(
         parts["model"],
         parts["loss"],
-        partial(_batch, loading.ConcatDataset([examples, held]), collate),
+        partial(_batch, examples, loader),
         np.arange(rows),
-        np.arange(rows, rows + len(held)),
-        batch_size=study.training.batch_size or size,
+        np.arange(0),
+        batch_size=size,
     )
+
+
+def with_validation(network: Network, parts: Parts) -> Network:
+    """Its examples are numbered after the others, and go in its own loader's batches."""
+    examples, first = dataset_of(parts, "validation"), len(network.training)
+    own = _loader(parts, "validation")
+    loader = _loader(parts, "data") if own is None else own
+
+    def batch(indices: Indices) -> Batch:
+        is_held = indices[0] >= first
+        return _batch(examples, loader, indices - first) if is_held else network.batch(indices)
+
+    held, size = first + np.arange(len(examples)), None if own is None else own.batch_size
+    return replace(network, batch=batch, held=held, held_batch_size=size)
+
+
+def _loader(parts: Parts, name: str) -> loading.DataLoader[Any] | None:
+    return parts[name] if isinstance(parts[name], loading.DataLoader) else None
 
 
 def dataset_of(parts: Parts, name: str) -> Any:
@@ -88,8 +109,15 @@ def dataset_of(parts: Parts, name: str) -> Any:
     return given
 
 
-def _batch(examples: loading.Dataset[Any], collate: Any, indices: Indices) -> Batch:
-    batch = collate([examples[index] for index in indices.tolist()])
+def _batch(examples: Any, loader: loading.DataLoader[Any] | None, indices: Indices) -> Batch:
+    chosen = [examples[index] for index in indices.tolist()]
+    try:
+        batch = loading.default_collate(chosen) if loader is None else loader.collate_fn(chosen)
+    except RuntimeError as error:
+        raise WardfedError(
+            f"model.factory: its examples do not go into one batch: {error}. If they differ in "
+            "size, use a batch_size of 1, or a DataLoader whose collate_fn pads them"
+        ) from None
     is_tensors = isinstance(batch, Sequence) and all(isinstance(each, Tensor) for each in batch)
     if not is_tensors or len(batch) < 2:
         raise WardfedError(

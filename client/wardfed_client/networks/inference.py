@@ -9,9 +9,10 @@ from scipy.special import softmax
 
 from wardfed_client.networks import scoring
 from wardfed_client.networks.built_in import check_units, network_of
+from wardfed_client.networks.device import device
 from wardfed_client.networks.examples import Purpose, labelled, read_examples
 from wardfed_client.networks.model_file import Description, load_network, read_description
-from wardfed_client.networks.network import Network, device, seeded
+from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.own_saved import network_to_score
 from wardfed_client.networks.store import scan
 from wardfed_client.report.predictions import class_predictions

@@ -7,12 +7,13 @@ exactly that. Otherwise it is steadied, as a network's loss is far from convex:
 - a gradient's norm is clipped;
 - η is a multiple of the distance that the local steps can cover, step_size × local_steps, so that
   the dual is a running mean of the hospital's gradients over about that many rounds;
+- the dual's weight in the candidate is not η, but follows the loss: see `pace`;
 - the step, and η with it, falls to zero over the second half of the rounds.
 
 A factory's optimiser puts its own direction in the gradient's place, and the dual follows that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,16 +22,16 @@ import torch
 from torch import Tensor
 
 from wardfed_client import fedpd
+from wardfed_client.networks import pace
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.network import BATCH_SIZE, Network, forward, set_mode
 from wardfed_client.networks.weights import Weights
 from wardfed_common.study import Study, Training
 
 STEP_SIZE = 0.05
-PENALTY_IN_STRIDES = 10.0
 LONGEST_GRADIENT = 5.0
 FEWEST_STEPS, MOST_STEPS = 10, 200
-_SMALLEST_STEP = 1e-12
+SMALLEST_STEP = 1e-12  # stands in for a schedule's step of 0
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,37 @@ def usual_steps(training: Training, mean_rows: float) -> int:
     return steps or min(max(one_pass, FEWEST_STEPS), MOST_STEPS)
 
 
-def rule_of(local: Local, round_: int) -> fedpd.Rule:
-    training, schedule = local.study.training, local.network.schedule
+def longest_rule(local: Local) -> fedpd.Rule:
+    """Of the round with the longest step, which is not the first where a schedule warms up."""
+    training = local.study.training
     usual = usual_steps(training, local.mean_rows)
-    steps = (
-        training.local_steps[local.hospital] if isinstance(training.local_steps, dict) else usual
-    )
-    if schedule:
-        first, step = (max(float(g["lr"]) for g in schedule[k]) for k in (0, round_ - 1))
-        first, step = max(first, _SMALLEST_STEP), max(step, _SMALLEST_STEP)
-    else:
-        first = training.step_size or STEP_SIZE
-        step = first if is_exact(training) else first * fading(round_, training.rounds)
+    table = training.local_steps if isinstance(training.local_steps, dict) else {}
+    steps = table.get(local.hospital, usual)  # an analyst has no entry
+    step = max(map(_step_of, local.network.schedule), default=training.step_size or STEP_SIZE)
     # η is the same at every hospital, or else the duals would not cancel at the pooled optimum.
-    penalty = training.penalty or PENALTY_IN_STRIDES * first * usual
-    return fedpd.Rule(step, penalty * (step / first), steps)
+    return fedpd.Rule(step, training.penalty or pace.FASTEST * step * usual, steps)
+
+
+def rule_of(local: Local, round_: int) -> fedpd.Rule:
+    training, schedule, rule = local.study.training, local.network.schedule, longest_rule(local)
+    if schedule:
+        step = _step_of(schedule[round_ - 1])
+    else:
+        step = rule.step_size * (1 if is_exact(training) else fading(round_, training.rounds))
+    return replace(rule, step_size=step, penalty=rule.penalty * (step / rule.step_size))
+
+
+def _step_of(groups: Sequence[Mapping[str, Any]]) -> float:
+    return max(SMALLEST_STEP, *(float(group["lr"]) for group in groups))
+
+
+def dual_weight(local: Local, round_: int, now: pace.Pace) -> float:
+    """What the dual is multiplied by in the candidate."""
+    training, rule = local.study.training, rule_of(local, round_)
+    if is_exact(training):
+        return rule.penalty
+    stride = rule.step_size * usual_steps(training, local.mean_rows)
+    return pace.dual_weight(now, stride, rule.penalty, fading(round_, training.rounds))
 
 
 def fading(round_: int, rounds: int) -> float:
@@ -109,19 +126,21 @@ def _direction(local: Local, rule: fedpd.Rule, draws: np.random.Generator) -> Ca
         weights.load_parameters(x)
         batch = draws.choice(rows, size, replace=False) if size < len(rows) else rows
         # BatchNorm needs two examples, and a second copy changes no mean.
-        gradient = _gradient(local, np.resize(batch, max(size, 2)), augment=not exact)
+        _gradient(local, np.resize(batch, max(size, min(network.batch_size, 2))), not exact)
         if network.optimiser:
             network.optimiser.step()
             gradient = (x - weights.read_parameters()) / rule.step_size
-        elif not exact:
+        else:
+            gradient = weights.read_gradient()
+        if not (network.optimiser or exact):
             gradient *= (LONGEST_GRADIENT / torch.linalg.vector_norm(gradient)).clamp(max=1)
         return gradient + l2 * x if l2 else gradient
 
     return direction
 
 
-def _gradient(local: Local, indices: Indices, augment: bool) -> Tensor:
-    """Of the mean loss over these examples."""
+def _gradient(local: Local, indices: Indices, augment: bool) -> None:
+    """Of the mean loss over these examples. It is left in the module."""
     network = local.network
     network.module.zero_grad()
     for chunk in network.chunks(indices):
@@ -130,4 +149,3 @@ def _gradient(local: Local, indices: Indices, augment: bool) -> Tensor:
             inputs = network.augment(inputs)
         loss = network.loss(*forward(network, [inputs, *rest]))
         torch.autograd.backward(loss * (len(chunk) / len(indices)))
-    return local.weights.read_gradient()

@@ -13,9 +13,9 @@ from wardfed_client import fedpd
 from wardfed_client.averaging import Averaging
 from wardfed_client.contract import Arrays, Progress
 from wardfed_client.history import extended
-from wardfed_client.networks import optimiser_state
+from wardfed_client.networks import optimiser_state, pace
 from wardfed_client.networks.form import Indices
-from wardfed_client.networks.local_round import Local, rule_of, train
+from wardfed_client.networks.local_round import SMALLEST_STEP, Local, dual_weight, rule_of, train
 from wardfed_client.networks.network import seeded
 from wardfed_client.networks.scoring import loss_and_accuracy
 from wardfed_common.errors import StudyError
@@ -25,6 +25,8 @@ from wardfed_common.fixed_point import Floats, Values, Vector
 WATCHED_TRAINING, WATCHED_HELD = 128, 512
 _BLOWN_UP = 20  # times the first loss, or 1 if that is more
 _PATIENCE = 3  # rounds
+_FAR = 1e8  # the most that a squared distance counts for, so that it fits a sealed sum
+_ONE_STRIDE = pace.Pace(strides=1.0)
 
 ADVICE = "Lower training.step_size, or leave out training.penalty to have the steadied iteration"
 
@@ -55,9 +57,11 @@ class NetworkMethod:
     def start(self, before: Progress) -> Progress:
         """The curve has rows of rounds done, training loss, held-out loss and accuracy."""
         progress = self._averaging.start(before)
-        return replace(progress, notes={"curve": np.zeros((0, 4)), **progress.notes})
+        notes = {"curve": np.zeros((0, 4)), **progress.notes, "pace": np.array(pace.Pace())}
+        return replace(progress, notes=notes)
 
     def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
+        """The saved candidate is the hospital's own next centre, should no average arrive."""
         local, weights, optimiser = self.local, self.local.weights, self.local.network.optimiser
         with seeded(local.study.training.seed, local.hospital, round_) as draws:
             start = self.load(own.get("candidate") if centre is None else centre)
@@ -70,12 +74,13 @@ class NetworkMethod:
             if optimiser:
                 optimiser_state.restore(optimiser, own or local.network.first_state)
             after, rule = train(local, before, round_, draws), rule_of(local, round_)
-            z: Any = fedpd.candidate(after, rule.penalty)
+            z: Any = fedpd.candidate(after, dual_weight(local, round_, _ONE_STRIDE))
             # As a gradient, so that small steps do not pass for convergence.
             stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
             distance = (
                 _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
             )
+            distance = min(distance, _FAR) if rule.step_size > SMALLEST_STEP else _FAR
             return {
                 "primal": _array(after.primal),
                 "dual": _array(after.dual),
@@ -85,7 +90,10 @@ class NetworkMethod:
             }
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:
-        return self._averaging.seal(own["candidate"], self.share, own["figures"], progress.notes)
+        weight = self._dual_weight(Figures(*own["figures"]), progress.notes)
+        buffers = own["candidate"][self.local.weights.trainable :]
+        z = np.concatenate([own["primal"] + weight * own["dual"], buffers])
+        return self._averaging.seal(z, self.share, own["figures"], progress.notes)
 
     def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
         mean = self._averaging.open(total, notes, all_fresh)
@@ -97,9 +105,10 @@ class NetworkMethod:
         losses = curve[:, 1]
         if losses[-_PATIENCE:].min() > losses[0] + _BLOWN_UP * max(abs(losses[0]), 1):
             raise StudyError(f"training has diverged: the loss is far above its start. {ADVICE}")
+        now = pace.after(_pace(notes), figures.loss, self._dual_weight(figures, notes), all_fresh)
         return replace(
             mean.progress,
-            notes={**mean.progress.notes, "curve": curve},
+            notes={**mean.progress.notes, "curve": curve, "pace": np.array(now)},
             loss=figures.loss,
             distance=math.sqrt(figures.squared_distance),
         )
@@ -114,6 +123,9 @@ class NetworkMethod:
     def training_loss(self) -> float:
         network = self.local.network
         return loss_and_accuracy(network, _spread(network.training, WATCHED_TRAINING))[0]
+
+    def _dual_weight(self, figures: Figures, notes: Arrays) -> float:
+        return dual_weight(self.local, round(figures.round), _pace(notes))
 
     def _held_figures(self) -> Vector:
         """Sealing multiplies by the share, and these are to count by held-out examples instead."""
@@ -131,6 +143,11 @@ def is_unsettled(curve: Vector) -> bool:
     """Whether training ended clearly worse than it once was: it oscillates, or is diverging."""
     first, best, last = curve[0, 1], curve[:, 1].min(), curve[-1, 1]
     return bool(last - best > 0.25 * max(abs(first), 0.2) + 0.25 * abs(best))
+
+
+def _pace(notes: Arrays) -> pace.Pace:
+    """A study that release 0.1 began has no such note, and has run at the fastest."""
+    return pace.Pace(*notes["pace"].tolist()) if "pace" in notes else pace.Pace(pace.FASTEST)
 
 
 def _spread(indices: Indices, most: int) -> Indices:

@@ -7,10 +7,11 @@ from pydantic import ValidationError
 from safetensors.torch import save
 from torch import nn
 
-from wardfed_client.networks.architectures import architecture
+from wardfed_client.networks.architectures import saved_architecture
 from wardfed_client.networks.form import Form
+from wardfed_client.networks.network import Gives
 from wardfed_client.networks.prepare import Scaling
-from wardfed_client.networks.weights import load_weights, state_of
+from wardfed_client.networks.weights import state_of
 from wardfed_common.config import Settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import Data, Model
@@ -19,7 +20,7 @@ WEIGHTS = "model.safetensors"
 
 
 class Description(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     kind: str
     study: str
     converged: bool
@@ -27,6 +28,7 @@ class Description(Settings):
     rounds: int
     hospitals: tuple[str, ...]
     classes: tuple[str, ...]
+    gives: Gives = "logits"
     form: Form | None
     """None for a factory's network."""
     scaling: Scaling
@@ -57,6 +59,5 @@ def load_network(folder: Path) -> nn.Module:
     description = read_description(folder)
     if description.form is None:
         raise WardfedError(f"only its own factory can build the network in {folder}")
-    module = architecture(description.form, description.data, description.model)
-    load_weights(module, folder / WEIGHTS)
-    return module.eval()
+    form, data, model = description.form, description.data, description.model
+    return saved_architecture(form, data, model, folder / WEIGHTS).eval()

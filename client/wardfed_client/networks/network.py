@@ -1,12 +1,11 @@
 """A module with its loss and examples: what training needs, whether built in or from a factory."""
 
-import os
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,12 +13,16 @@ from torch import Tensor, nn
 
 from wardfed_client.contract import Arrays
 from wardfed_client.custom import ONE_AT_A_TIME
+from wardfed_client.networks.device import device
 from wardfed_client.networks.form import Indices
 
 BATCH_SIZE = 32
 
 Batch = Sequence[Tensor]
 """The module's inputs, and last the targets."""
+
+Gives = Literal["logits", "probabilities"]
+"""What a classifier's outputs are. A single one is that of the second class."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class Network:
     training: Indices
     held: Indices
     classes: tuple[str, ...] = ()
+    gives: Gives = "logits"
     batch_size: int = BATCH_SIZE
+    held_batch_size: int | None = None
+    """Of a factory's validation examples, which come after all the others."""
     augment: Callable[[Tensor], Tensor] | None = None
     decay: float = 0.0
     """Of the weights, where the study sets no `l2`."""
@@ -44,11 +50,10 @@ class Network:
 
     def chunks(self, indices: Indices) -> list[Indices]:
         """No example is left over by itself, as BatchNorm could not train on it."""
-        return np.array_split(indices, len(indices) // self.batch_size or 1) if len(indices) else []
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if not len(indices):
+            return []
+        size = self.held_batch_size if indices[0] >= len(self.training) else None
+        return np.array_split(indices, len(indices) // (size or self.batch_size) or 1)
 
 
 def forward(network: Network, batch: Batch) -> tuple[Any, Tensor]:
@@ -59,8 +64,13 @@ def forward(network: Network, batch: Batch) -> tuple[Any, Tensor]:
 
 def set_mode(module: nn.Module, training: bool) -> None:
     module.train(training)
-    for part in frozen_parts(module):
+    frozen = frozen_parts(module)
+    for part in frozen:
         part.eval()
+    for part in frozen:
+        # cuDNN passes no gradient through one in evaluation mode, which only turns dropout off.
+        if isinstance(part, nn.RNNBase):
+            part.train(training).dropout = 0.0
 
 
 def frozen_parts(module: nn.Module) -> list[nn.Module]:
@@ -81,13 +91,5 @@ def seeded(seed: int, hospital: str = "", round_: int = 0) -> Iterator[np.random
         random.seed(start)
         np.random.seed(start)
         torch.manual_seed(start)
-        if device().type == "cuda":
-            _repeatable_gpu()
+        device()  # a GPU is set up before a factory can use it
         yield draws
-
-
-def _repeatable_gpu() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.allow_tf32 = False  # its ten bits would part `predict` from an export
-    torch.use_deterministic_algorithms(True, warn_only=True)

@@ -1,29 +1,27 @@
 """`kind = "custom"` where the factory gives a `torch.nn.Module`, with its data and its loss."""
 
 from dataclasses import dataclass, replace
+from math import isfinite
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from wardfed_client.contract import Census, Site
 from wardfed_client.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
-from wardfed_client.networks.factory import Parts, built, dataset_of, network_over
-from wardfed_client.networks.network import Network, forward, seeded
+from wardfed_client.networks.factory import Parts, built, dataset_of, network_over, with_validation
+from wardfed_client.networks.network import Network, seeded
+from wardfed_client.networks.own_classes import first_pass, with_classes
 from wardfed_client.networks.own_optimiser import with_optimiser
 from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.problem import NetworkProblem, problem_of
+from wardfed_client.networks.scoring import loss_and_accuracy, score_sums
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
 from wardfed_client.tables.row_keys import held_out
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study import Study
-from wardfed_common.study_model import MOST_CLASSES
-
-_ODDS_LOSS = nn.functional.binary_cross_entropy_with_logits
-_CHANCE_LOSS = nn.functional.binary_cross_entropy
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class OwnModel:
 
     def problem(self, census: Census) -> NetworkProblem:
         totals, scaling = set_up.totals_of(census, 1), Scaling((), ())
+        totals.check_same_start()
         return problem_of(self.site, self.network, self.weights, census, totals, None, scaling)
 
 
@@ -68,39 +67,33 @@ def read_own_model(site: Site) -> OwnModel:
             raise WardfedError("model.factory gives validation data: leave out data.holdout")
         held = held_out(network.training.astype(np.uint64), share, training.seed, site.name)
         network = replace(network, training=network.training[~held], held=network.training[held])
-    return OwnModel(site, network, Weights(network.module), digest_of(network.module))
+    model = OwnModel(site, network, Weights(network.module), digest_of(network.module))
+    with seeded(training.seed):
+        _rehearse(network)
+    return model
 
 
 def _network(parts: Parts, study: Study) -> Network:
-    held = dataset_of(parts, "validation") if "validation" in parts else ()
-    network = network_over(parts, "data", dataset_of(parts, "data"), study, held)
+    network = network_over(parts, "data", dataset_of(parts, "data"), study)
+    if "validation" in parts:
+        network = with_validation(network, parts)
     if "optimiser" in parts:
         network = with_optimiser(network, parts["optimiser"], parts.get("schedule"), study)
     elif "schedule" in parts:
         raise WardfedError("model.factory: a `schedule` needs its `optimizer` beside it")
-    return replace(network, classes=_classes(network, study))
-
-
-def _classes(network: Network, study: Study) -> tuple[str, ...]:
-    """Tries one batch. Whole targets, a loss of log odds or the study's word make a classifier."""
-    named = (*((study.data and study.data.classes) or ()),)
     with torch.no_grad():
-        network.module.eval()
-        outputs, targets = forward(network, network.batch(np.resize(network.training[:2], 2)))
-        if np.ndim(network.loss(outputs, targets)):
+        if np.ndim(network.loss(*first_pass(network))):
             raise WardfedError("model.factory: `loss` must give one number, the batch's mean")
-    count = 0
-    if isinstance(outputs, Tensor) and outputs.ndim <= 2 and targets.numel() == len(outputs):
-        width = outputs[0].numel()
-        is_odds = isinstance(network.loss, nn.BCEWithLogitsLoss) or network.loss is _ODDS_LOSS
-        is_chance = isinstance(network.loss, nn.BCELoss) or network.loss is _CHANCE_LOSS
-        if 1 < width <= MOST_CLASSES and (named or not targets.is_floating_point()):
-            count = width
-        elif width == 1 and (is_odds or (named and not is_chance)):
-            count = 2
-    if named and len(named) != count:
+    return with_classes(network, (*((study.data and study.data.classes) or ()),))
+
+
+def _rehearse(network: Network) -> None:
+    """Runs the final evaluation now, so that no study trains for a result that it cannot have."""
+    examples = network.held if len(network.held) else network.training
+    if network.classes:
+        score_sums(network, examples, bins=2)
+    if not isfinite(loss_and_accuracy(network, examples)[0]):
         raise WardfedError(
-            f"data.classes lists {len(named)} classes, and the model of model.factory does not "
-            "give a logit for each, or one logit for two"
+            "model.factory: the loss is NaN or infinite before any training. Leave out the "
+            "examples that lack a value"
         )
-    return named or tuple(map(str, range(count)))

@@ -10,6 +10,7 @@ from torch.utils import data as loading
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over
 from wardfed_client.networks.model_file import WEIGHTS, Description
 from wardfed_client.networks.network import BATCH_SIZE, Network, seeded
+from wardfed_client.networks.own_classes import are_probabilities, first_pass
 from wardfed_client.networks.weights import load_weights
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -33,7 +34,7 @@ def network_to_score(
                 f"model.factory: the examples of `{name}` change at random, so {_ADVICE}"
             )
         log.warning(f"the factory gives no `test`: using {len(examples):,} examples of {source}")
-    return replace(network, classes=description.classes)
+    return _as_saved(network, folder, description)
 
 
 def network_to_export(
@@ -42,7 +43,17 @@ def network_to_export(
     """Only the shape of its examples matters."""
     parts, study = _rebuilt(folder, description, study_file, data)
     name = next(name for name in ("test", "validation", "data") if name in parts)
-    return network_over(parts, name, dataset_of(parts, name), study)
+    return _as_saved(network_over(parts, name, dataset_of(parts, name), study), folder, description)
+
+
+def _as_saved(network: Network, folder: Path, description: Description) -> Network:
+    is_assumed = description.classes and "gives" not in description.model_fields_set
+    if is_assumed and are_probabilities(first_pass(network)[0]):
+        log.warning(
+            "this model gives probabilities, which release 0.1 took for logits. To have its own, "
+            f'add "gives": "probabilities" to {folder / "model.json"}'
+        )
+    return replace(network, classes=description.classes, gives=description.gives)
 
 
 def _rebuilt(
@@ -84,6 +95,11 @@ def _chosen(parts: Parts, is_by_row: bool) -> tuple[str, Any, str]:
 
 
 def _is_random(network: Network) -> bool:
-    first, again = (network.batch(network.training[:BATCH_SIZE]) for _ in range(2))
+    first, again = (_first_examples(network) for _ in range(2))
     pairs = zip(first, again, strict=True)
     return not all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
+
+
+def _first_examples(network: Network) -> list[torch.Tensor]:
+    chunks = network.chunks(network.training[:BATCH_SIZE])
+    return [each for chunk in chunks for each in network.batch(chunk)]

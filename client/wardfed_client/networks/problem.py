@@ -93,6 +93,7 @@ class NetworkProblem:
             rounds=outcome.rounds,
             hospitals=outcome.hospitals,
             classes=local.network.classes,
+            gives=local.network.gives,
             form=self.form,
             scaling=self.scaling,
             data=self._data,

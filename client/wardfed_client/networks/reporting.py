@@ -123,12 +123,13 @@ def _learning_curves(findings: Findings) -> list[str | Plot]:
 
 def _methods(findings: Findings) -> str:
     local, description = findings.local, findings.description
-    training, network, rule = local.study.training, local.network, local_round.rule_of(local, 1)
+    training, network = local.study.training, local.network
+    rule = local_round.longest_rule(local)
     frozen = sum(each.numel() for each in network.module.parameters()) - local.weights.trainable
     is_exact = local_round.is_exact(training)
-    algorithm = "FedAvg"
+    algorithm, at_most = "FedAvg", " at most" * (not is_exact)
     if training.algorithm == "fedpd":
-        algorithm = f"FedPD (Zhang et al., arXiv:2005.11418; η = {rule.penalty:.3g} at first)"
+        algorithm = f"FedPD (Zhang et al., arXiv:2005.11418; η = {rule.penalty:.3g}{at_most})"
     steps = local_round.usual_steps(training, local.mean_rows)
     batch = f"batches of {network.batch_size}"
     optimiser = type(network.optimiser).__name__ if network.optimiser else "gradient descent"
@@ -139,7 +140,7 @@ def _methods(findings: Findings) -> str:
         f"In each round, each hospital took {'up to ' * isinstance(training.local_steps, dict)}"
         f"{steps} steps of {optimiser} on "
         f"{'all its examples' if is_exact and not training.batch_size else batch}, with a step "
-        f"size of {rule.step_size:.3g}{' at first' * (not is_exact)}",
+        f"size of {rule.step_size:.3g}{at_most}",
     ]
     if description.form:
         by = (

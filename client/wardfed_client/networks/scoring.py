@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from wardfed_client.networks.form import Indices
-from wardfed_client.networks.network import Network, forward, set_mode
+from wardfed_client.networks.network import Gives, Network, forward, set_mode
 from wardfed_client.tables import scores
 from wardfed_client.tables.blocks import Blocks
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 
 _SPREAD = 2.0  # of the bins' edges in log odds: networks are surer than regressions
+_NEVER = 1e-30
 
 
 def _passes(network: Network, indices: Indices) -> Iterator[tuple[int, Any, Tensor]]:
@@ -30,13 +31,26 @@ def loss_and_accuracy(network: Network, indices: Indices) -> tuple[float, float]
     for count, outputs, targets in _passes(network, indices):
         loss += count * float(network.loss(outputs, targets).detach())
         if network.classes:
-            right += int((logits_of(outputs).argmax(1) == targets.reshape(-1).round()).sum())
+            called = logits_of(rows_of(outputs, count), network.gives).argmax(1)
+            right += int((called == targets.reshape(-1).round()).sum())
     return loss / max(len(indices), 1), right / max(len(indices), 1)
 
 
-def logits_of(outputs: Tensor) -> Tensor:
-    """A column for each class. A single output is the log odds of the second."""
-    outputs = outputs.reshape(len(outputs), -1)
+def rows_of(outputs: Any, count: int) -> Tensor:
+    """Several tensors, such as a mean and a variance, go side by side."""
+    parts = outputs if isinstance(outputs, tuple | list) else [outputs]
+    if not all(isinstance(each, Tensor) and each.numel() % count == 0 for each in parts):
+        raise WardfedError(
+            "model.factory: to predict, the model must give tensors with a row for each example"
+        )
+    return torch.cat([each.reshape(count, -1) for each in parts], 1)
+
+
+def logits_of(outputs: Tensor, gives: Gives) -> Tensor:
+    """A column for each class. A single output is that of the second."""
+    if gives == "probabilities":
+        chances = outputs if outputs.shape[1] > 1 else torch.cat([1 - outputs, outputs], 1)
+        return chances.clamp(min=_NEVER).log()
     return outputs if outputs.shape[1] > 1 else torch.cat([torch.zeros_like(outputs), outputs], 1)
 
 
@@ -44,13 +58,14 @@ def outputs_of(network: Network, indices: Indices) -> tuple[Vector, Vector]:
     """A row of logits or values for each example, and its first target."""
     found, truth = [], []
     for count, outputs, targets in _passes(network, indices):
-        if not isinstance(outputs, Tensor):
-            raise WardfedError("model.factory: to predict, the model must give one tensor")
-        rows = logits_of(outputs) if network.classes else outputs.reshape(count, -1)
+        rows = rows_of(outputs, count)
+        rows = logits_of(rows, network.gives) if network.classes else rows
         found.append(rows.double().cpu().numpy())
         truth.append(targets.reshape(count, -1)[:, 0].double().cpu().numpy())
     if not found:
         return np.zeros((0, len(network.classes) or 1)), np.zeros(0)
+    if len({rows.shape[1] for rows in found}) > 1:
+        raise WardfedError("model.factory: to predict, each example's output must be of one size")
     return np.concatenate(found), np.concatenate(truth)
 
 

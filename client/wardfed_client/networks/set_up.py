@@ -14,6 +14,11 @@ from wardfed_common.fixed_point import Vector
 _FORM, _DIGEST = 6, 8
 _CONSTANT = 1e-6  # a deviation this far below the mean is rounding
 
+OTHER_WEIGHTS = (
+    "the hospitals do not start from the same weights. Give each the same file in "
+    "model.weights, or have the factory build its network before it draws on the data"
+)
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -32,6 +37,15 @@ class Totals:
     @property
     def held_rows(self) -> int:
         return round(self.latest["rows"].item(1))
+
+    def check_same_start(self) -> None:
+        if not _all_equal(self.latest["weights"], self.hospitals):
+            raise StudyError(OTHER_WEIGHTS)
+
+    def began_from(self, digest: bytes) -> bool:
+        """Whether all of the study's first members had these starting weights."""
+        total, square = np.rint(self.first["weights"])
+        return np.array_equal(square, total * list(digest[:_DIGEST]))
 
     def scaling(self, channels: int) -> Scaling:
         moments = np.column_stack([self.first["values"][:, :channels], self.first["label"]])
@@ -80,11 +94,6 @@ def totals_of(census: Census, columns: int) -> Totals:
         raise StudyError(
             "the hospitals' examples differ in size, channels, leads or sampling rate (each log "
             "gives its own). Set data.size, data.channels, data.leads or data.sampling_rate"
-        )
-    if not _all_equal(latest["weights"], totals.hospitals):
-        raise StudyError(
-            "the hospitals do not start from the same weights. Give each the same file in "
-            "model.weights, or have the factory build its network before it draws on the data"
         )
     if not totals.training_rows:
         raise StudyError("no example is left to train on: lower data.holdout")

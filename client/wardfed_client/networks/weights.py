@@ -12,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from wardfed_client.networks.network import device, frozen_parts
+from wardfed_client.networks.device import device
+from wardfed_client.networks.network import frozen_parts
 from wardfed_common.errors import WardfedError
 
 _VARIANCE = "running_var"
@@ -54,7 +55,7 @@ class Weights:
 
     def read_gradient(self) -> Tensor:
         return self._flat(
-            [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+            [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
         )
 
     def read_buffers(self) -> Tensor:
@@ -86,12 +87,16 @@ class Weights:
         return torch.cat([nothing, *(each.detach().reshape(-1).to(self.dtype) for each in tensors)])
 
 
-def state_of(module: nn.Module) -> dict[str, Tensor]:
-    """Copies of everything, so that tied weights are saved under each of their names."""
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     state = module.state_dict()
     if others := [name for name, each in state.items() if not isinstance(each, Tensor)]:
         raise WardfedError(f"the network's state holds {others[0]}, which is not a tensor")
-    layout = torch.contiguous_format
+    return state
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    """Copies of everything, so that tied weights are saved under each of their names."""
+    state, layout = _tensors_of(module), torch.contiguous_format
     return {name: each.to("cpu", copy=True, memory_format=layout) for name, each in state.items()}
 
 
@@ -105,11 +110,21 @@ def digest_of(module: nn.Module) -> bytes:
     return digest.digest()
 
 
-def load_weights(module: nn.Module, file: Path) -> None:
+def read_weights(file: Path) -> dict[str, Tensor]:
     try:
-        module.load_state_dict(load_file(file), strict=True)
+        return load_file(file)
     except (OSError, SafetensorError) as error:
         raise WardfedError(f"cannot read weights from {file}: {error}") from None
+
+
+def load_weights(module: nn.Module, file: Path) -> None:
+    """Tied weights need be in the file under only one of their names."""
+    saved, state = read_weights(file), _tensors_of(module)
+    places = {name: (each.data_ptr(), each.shape, each.stride()) for name, each in state.items()}
+    found = {place: saved[name] for name, place in places.items() if name in saved}
+    tied = {name: found[place] for name, place in places.items() if place in found}
+    try:
+        module.load_state_dict(tied | saved, strict=True)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise WardfedError(f"the weights in {file} do not fit the network: {cause}") from None

@@ -18,9 +18,10 @@ from wardfed_client import fedpd
 from wardfed_client.averaging import Averaging
 from wardfed_client.contract import Arrays, Progress
 from wardfed_client.custom import ONE_AT_A_TIME
+from wardfed_client.networks.device import device
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.local_round import fading
-from wardfed_client.networks.network import Network, device
+from wardfed_client.networks.network import Network
 from wardfed_client.networks.weights import Weights
 from wardfed_client.privacy.budget import local_steps
 from wardfed_client.privacy.noise import Noise

@@ -89,7 +89,7 @@ class PrivateNetwork:
     def method(self) -> PrivateSteps:
         cohort, plain, site = self.cohort, self.cohort.plain, self.cohort.plain.site
         store = plain.found.store if plain.found else None
-        network = network_of(plain.module(self.totals.form), self._data, store, self._scaling)
+        network = network_of(plain.first_module(self.totals), self._data, store, self._scaling)
         counted = replace(self.census, rows=self.totals.training_rows)
         return PrivateSteps(
             network,

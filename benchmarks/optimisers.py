@@ -65,7 +65,7 @@ def pairs(x_ray_file: Path, ecg_file: Path) -> list[Pair]:
         Pair("transformer_by_fast_adamw", digits, 4, None),
         Pair("batch_norm_by_momentum", chests, 5, 0.5),
         Pair("regression_by_rmsprop", friedman, 5, 0.5),
-        Pair("perceptron_by_fast_adam", hearts, 3, None),
+        Pair("transformer_by_warm_adamw", chests, 6, None),
     ]
 
 

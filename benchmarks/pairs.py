@@ -70,8 +70,8 @@ def regression_by_rmsprop(data: Path) -> dict:
     return parts(data, model, nn.MSELoss(), optim.RMSprop(model.parameters(), 1e-2))
 
 
-def perceptron_by_fast_adam(data: Path) -> dict:
-    model = perceptron(140, 64, 64, 5)
-    optimizer = optim.Adam(model.parameters(), 1e-2)
-    schedule = optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+def transformer_by_warm_adamw(data: Path) -> dict:
+    model = Transformer(7, 112, 2, width=24)
+    optimizer = optim.AdamW(model.parameters(), 1e-2, weight_decay=0.05)
+    schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda k: min(k / 4, (40 - k) / 36))
     return parts(data, model, nn.CrossEntropyLoss(), optimizer, schedule=schedule)

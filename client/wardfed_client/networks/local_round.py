@@ -7,7 +7,7 @@ exactly that. Otherwise it is steadied, as a network's loss is far from convex:
 - a gradient's norm is clipped;
 - η is a multiple of the distance that the local steps can cover, step_size × local_steps, so that
   the dual is a running mean of the hospital's gradients over about that many rounds;
-- the dual's weight in the candidate is not η, but follows the loss: see `pace`;
+- the dual's weight in the candidate is not η, but follows how steadily hospitals pull: see `pace`;
 - the step, and η with it, falls to zero over the second half of the rounds.
 
 A factory's optimiser puts its own direction in the gradient's place, and the dual follows that.

@@ -26,7 +26,6 @@ WATCHED_TRAINING, WATCHED_HELD = 128, 512
 _BLOWN_UP = 20  # times the first loss, or 1 if that is more
 _PATIENCE = 3  # rounds
 _FAR = 1e8  # the most that a squared distance counts for, so that it fits a sealed sum
-_ONE_STRIDE = pace.Pace(strides=1.0)
 
 ADVICE = "Lower training.step_size, or leave out training.penalty to have the steadied iteration"
 
@@ -43,6 +42,8 @@ class Figures(NamedTuple):
     held: float
     held_loss: float
     held_right: float
+    persistence: float = 0.0
+    """See `pace`. A total from release 0.1 has none."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,7 @@ class NetworkMethod:
     def start(self, before: Progress) -> Progress:
         """The curve has rows of rounds done, training loss, held-out loss and accuracy."""
         progress = self._averaging.start(before)
-        notes = {"curve": np.zeros((0, 4)), **progress.notes, "pace": np.array(pace.Pace())}
-        return replace(progress, notes=notes)
+        return replace(progress, notes={"curve": np.zeros((0, 4)), **progress.notes})
 
     def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
         """The saved candidate is the hospital's own next centre, should no average arrive."""
@@ -74,26 +74,28 @@ class NetworkMethod:
             if optimiser:
                 optimiser_state.restore(optimiser, own or local.network.first_state)
             after, rule = train(local, before, round_, draws), rule_of(local, round_)
-            z: Any = fedpd.candidate(after, dual_weight(local, round_, _ONE_STRIDE))
+            z: Any = fedpd.candidate(after, dual_weight(local, round_, pace.Pace()))
             # As a gradient, so that small steps do not pass for convergence.
             stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
             distance = (
                 _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
             )
             distance = min(distance, _FAR) if rule.step_size > SMALLEST_STEP else _FAR
+            figures = Figures(round_, loss, distance, *held, _persistence(before, after, rule))
             return {
                 "primal": _array(after.primal),
                 "dual": _array(after.dual),
                 "candidate": _array(torch.cat([z, weights.read_buffers()])),
-                "figures": np.array(Figures(round_, loss, distance, *held)),
+                "figures": np.array(figures),
                 **(optimiser_state.remembered(optimiser) if optimiser else {}),
             }
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:
-        weight = self._dual_weight(Figures(*own["figures"]), progress.notes)
+        figures = Figures(*own["figures"])
+        weight = self._dual_weight(figures, progress.notes)
         buffers = own["candidate"][self.local.weights.trainable :]
         z = np.concatenate([own["primal"] + weight * own["dual"], buffers])
-        return self._averaging.seal(z, self.share, own["figures"], progress.notes)
+        return self._averaging.seal(z, self.share, np.array(figures), progress.notes)
 
     def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
         mean = self._averaging.open(total, notes, all_fresh)
@@ -105,7 +107,8 @@ class NetworkMethod:
         losses = curve[:, 1]
         if losses[-_PATIENCE:].min() > losses[0] + _BLOWN_UP * max(abs(losses[0]), 1):
             raise StudyError(f"training has diverged: the loss is far above its start. {ADVICE}")
-        now = pace.after(_pace(notes), figures.loss, self._dual_weight(figures, notes), all_fresh)
+        weight = self._dual_weight(figures, notes)
+        now = pace.after(_pace(notes), figures.persistence, figures.loss, weight, all_fresh)
         return replace(
             mean.progress,
             notes={**mean.progress.notes, "curve": curve, "pace": np.array(now)},
@@ -146,8 +149,14 @@ def is_unsettled(curve: Vector) -> bool:
 
 
 def _pace(notes: Arrays) -> pace.Pace:
-    """A study that release 0.1 began has no such note, and has run at the fastest."""
-    return pace.Pace(*notes["pace"].tolist()) if "pace" in notes else pace.Pace(pace.FASTEST)
+    return pace.Pace(*map(float, notes.get("pace", ())))
+
+
+def _persistence(before: fedpd.State, after: fedpd.State, rule: fedpd.Rule) -> float:
+    """The cosine between the dual, and where this round's gradients would take it in the end."""
+    rate = -math.expm1(-rule.step_size * rule.local_steps / rule.penalty)
+    old, new = (torch.as_tensor(state.dual).double() for state in (before, after))
+    return float(torch.cosine_similarity(old, old + (new - old) / rate, dim=0, eps=1e-30))
 
 
 def _spread(indices: Indices, most: int) -> Indices:

@@ -1,57 +1,60 @@
-"""How far a round moves a network's centre. It follows from the opened losses alone.
+"""How far a round moves a network's centre. It follows from the opened totals alone.
 
 The steadied candidate is z = x + κλ. The hospitals' own pulls cancel in the mean dual, and what is
 left acts as momentum, so the centre moves by about κ times the mean gradient. A stride is
 step_size × local_steps: at a κ of one stride a round is FedAvg's with the drift taken out, and at
 κ = η it is FedPD's. Any κ that all hospitals share has the same fixed point.
 
-The pace is κ in strides. It grows while the loss falls in a straight line, as it does where
-hospitals hold each other back. Where the fall slows, the optimiser's own step is long enough.
+The pace is κ in strides. It follows the hospitals' persistence: the cosine between a hospital's
+direction in this round, and in the rounds before. That is near 1 where hospitals hold each other
+back, or their steps are short, and a longer move then gains. It is low where the optimiser's own
+step is already as long as noise allows, and a longer move would only add to the noise.
+A rise in the loss halves the pace, and it then comes back slowly.
 
 >>> pace, seen = Pace(), []
->>> for loss in (2.0, 1.9, 1.8, 1.6, 1.55, 1.7):
-...     pace = after(pace, loss, weight=1.0, all_fresh=True)
-...     seen.append(pace.strides)
+>>> for persistence, loss in [(0.0, 2.0), (0.675, 1.8), (0.9, 1.5), (0.9, 1.6), (0.9, 1.2)]:
+...     pace = after(pace, persistence, loss, weight=1.0, all_fresh=True)
+...     seen.append(round(pace.strides, 2))
 >>> seen
-[2.0, 2.0, 3.0, 4.5, 4.5, 2.25]
+[1.0, 3.25, 10.0, 5.0, 7.5]
 """
 
-from math import inf, nan
+from math import inf
 from typing import NamedTuple
 
-SLOWEST, FASTEST = 2.0, 10.0
-_GROWTH = 1.5
-_STRAIGHT = 0.8  # of the round before's fall
-_EASING = 0.9  # after a rise, while a candidate is held
+FASTEST = 10.0
+_NOISY, _STEADY = 0.5, 0.85  # persistences, between which the pace goes from 1 to the fastest
+_RECOVERY = 1.5  # of the ceiling, in a round
+_DRIFT = 1.05  # of κ at most, in a round, while a candidate is held
 
 
 class Pace(NamedTuple):
-    strides: float = SLOWEST
-    loss: float = nan
-    fall: float = nan
-    weight: float = inf
-    """The κ of the last round that had everyone."""
+    strides: float = 1.0
+    ceiling: float = FASTEST
+    loss: float = inf
+    weight: float = 0.0
+    """The κ that the next one starts from while a candidate is held."""
     is_held: float = False
     """Whether the last total had an absent hospital's older candidate."""
 
 
-def after(pace: Pace, loss: float, weight: float, all_fresh: bool) -> Pace:
-    """`weight` is the κ of the candidates in the total that gave this loss."""
-    strides, fall = pace.strides, pace.loss - loss
-    if not all_fresh:
-        return Pace(strides, loss, fall, pace.weight * (_EASING if fall < 0 else 1), True)
-    if fall < 0:
-        strides = max(strides / 2, SLOWEST)
-    elif 0 < _STRAIGHT * pace.fall < fall:
-        strides = min(strides * _GROWTH, FASTEST)
-    return Pace(strides, loss, fall, weight, False)
+def after(pace: Pace, persistence: float, loss: float, weight: float, all_fresh: bool) -> Pace:
+    """From the figures of a total, whose fresh candidates had the κ `weight`."""
+    ceiling = pace.strides / 2 if loss > pace.loss else pace.ceiling * _RECOVERY
+    ceiling = min(max(ceiling, 1.0), FASTEST)
+    steadiness = max(persistence - _NOISY, 0) / (_STEADY - _NOISY)
+    strides = min(1 + (FASTEST - 1) * steadiness**2, ceiling)
+    is_newly_held = not (all_fresh or pace.is_held)
+    return Pace(strides, ceiling, loss, pace.weight if is_newly_held else weight, not all_fresh)
 
 
 def dual_weight(pace: Pace, stride: float, penalty: float, fading: float) -> float:
     """κ. It fades to one stride, so that the last rounds are no noisier than FedAvg's.
 
-    A held candidate's dual cancels the others' only at the κ that it was sealed with, so that κ
-    stays until the hospital is back, short of what would make the rounds unstable.
+    A held candidate's dual cancels the others' only at the κ that it was sealed with. So κ goes
+    back to that, and leaves it no faster than the others' duals can follow.
     """
-    weight = pace.weight if pace.is_held else stride * (1 + (pace.strides - 1) * fading)
-    return min(max(weight, stride), penalty)
+    weight = stride * (1 + (pace.strides - 1) * fading)
+    if pace.is_held:
+        weight = min(max(weight, pace.weight / _DRIFT), max(pace.weight * _DRIFT, stride))
+    return min(weight, penalty)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits, make_friedman1
+from sklearn.datasets import load_digits, make_classification, make_friedman1
 
 from networks import ROUNDS, SEEDS, new_folder, unrounded, write_study
 
@@ -57,6 +57,13 @@ def friedman() -> Examples:
     return (x - 0.5) * 3.4, (y[:, None] - 14) / 5
 
 
+def clouds() -> Examples:
+    x, y = make_classification(
+        3200, 32, n_informative=20, n_classes=40, class_sep=2, random_state=1
+    )
+    return x / x.std(axis=0), y
+
+
 def pairs(x_ray_file: Path, ecg_file: Path) -> list[Pair]:
     chests, hearts = partial(x_rays, x_ray_file), partial(beats, ecg_file)
     return [
@@ -66,6 +73,12 @@ def pairs(x_ray_file: Path, ecg_file: Path) -> list[Pair]:
         Pair("batch_norm_by_momentum", chests, 5, 0.5),
         Pair("regression_by_rmsprop", friedman, 5, 0.5),
         Pair("transformer_by_warm_adamw", chests, 6, None),
+        Pair("lstm_by_radam", digits, 8, 0.1),
+        Pair("forty_classes_by_adamw", clouds, 10, 0.1),
+        Pair("transformer_by_one_cycle_adamax", hearts, 5, None),
+        Pair("regression_by_nesterov", friedman, 8, None),
+        Pair("autoencoder_by_amsgrad", hearts, 4, 0.5),
+        Pair("convolutions_by_fast_adamw", chests, 10, None),
     ]
 
 

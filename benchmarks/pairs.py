@@ -75,3 +75,53 @@ def transformer_by_warm_adamw(data: Path) -> dict:
     optimizer = optim.AdamW(model.parameters(), 1e-2, weight_decay=0.05)
     schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda k: min(k / 4, (40 - k) / 36))
     return parts(data, model, nn.CrossEntropyLoss(), optimizer, schedule=schedule)
+
+
+# The pairs from here on had no part in choosing the rule.
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 32, batch_first=True), nn.Linear(32, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.lstm(x[:, 0])[0][:, -1])
+
+
+def lstm_by_radam(data: Path) -> dict:
+    model = Recurrent()
+    return parts(data, model, nn.CrossEntropyLoss(), optim.RAdam(model.parameters(), 5e-3))
+
+
+def forty_classes_by_adamw(data: Path) -> dict:
+    model = nn.Sequential(perceptron(32, 96), nn.LayerNorm(96), nn.GELU(), nn.Linear(96, 40))
+    return parts(data, model, nn.CrossEntropyLoss(), optim.AdamW(model.parameters(), 1e-3))
+
+
+def transformer_by_one_cycle_adamax(data: Path) -> dict:
+    model = Transformer(7, 20, 5, width=16)
+    optimizer = optim.Adamax(model.parameters())
+    schedule = optim.lr_scheduler.OneCycleLR(optimizer, 5e-2, total_steps=40)
+    return parts(data, model, nn.CrossEntropyLoss(), optimizer, schedule=schedule)
+
+
+def regression_by_nesterov(data: Path) -> dict:
+    model = nn.Sequential(nn.Linear(10, 48), nn.BatchNorm1d(48), nn.SiLU(), perceptron(48, 16, 1))
+    optimizer = optim.SGD(model.parameters(), 0.05, momentum=0.9, nesterov=True)
+    return parts(data, model, nn.HuberLoss(), optimizer)
+
+
+def autoencoder_by_amsgrad(data: Path) -> dict:
+    model = nn.Sequential(perceptron(140, 32, 6, 32, 140, between=nn.ELU))
+    optimizer = optim.Adam(model.parameters(), 1e-2, amsgrad=True)
+    given = parts(data, model, nn.MSELoss(), optimizer)
+    return given | {"data": (given["data"][0],) * 2}
+
+
+def convolutions_by_fast_adamw(data: Path) -> dict:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 4, stride=4), nn.GELU(), nn.Conv2d(8, 12, 3, stride=2), nn.GELU()),
+        *(nn.Dropout(0.1), perceptron(108, 2)),
+    )
+    return parts(data, model, nn.CrossEntropyLoss(), optim.AdamW(model.parameters(), 3e-2))

@@ -41,7 +41,16 @@ def louder_throughout(seed, count=40):
     return {"signals": signals * (1 + 0.6 * labels[:, None]), "labels": labels}
 
 
-@pytest.mark.parametrize("make", [burst_anywhere, burst_early_or_late, louder_throughout])
+@pytest.mark.parametrize(
+    "make",
+    [
+        burst_anywhere,
+        *(
+            pytest.param(each, marks=pytest.mark.long)
+            for each in (burst_early_or_late, louder_throughout)
+        ),
+    ],
+)
 def test_it_learns_a_pattern_that_is_anywhere_in_one_place_or_everywhere(tmp_path, make):
     study = write_study(tmp_path, TWO, rounds=10, batch_size=16)
     result = run(study, hospitals(tmp_path, make))

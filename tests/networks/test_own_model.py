@@ -163,7 +163,7 @@ def test_the_steadied_iteration_keeps_the_pooled_optimum_where_fedavg_drifts(tmp
         settings = {"algorithm": algorithm, "batch_size": 100, "rounds": 40}
         result = run(write_study(tmp_path / algorithm, factory=LINEAR, **settings), files)
         errors[algorithm] = np.abs(result.state["weight"][0].numpy() - pooled).max()
-    assert errors["fedpd"] < 5e-3 < 2e-2 < errors["fedavg"]
+    assert errors["fedpd"] < 2e-3 < 1e-2 < errors["fedavg"]
 
 
 def test_weights_that_depend_on_a_hospitals_data_end_the_study(tmp_path):

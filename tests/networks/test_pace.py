@@ -34,11 +34,11 @@ def digits(folder, is_skewed):
     }
 
 
-def rounds_of(study, files, is_away=lambda name, round_: False, as_noted=dict):
+def rounds_of(study, files, is_away=lambda name, round_: False):
     """With plain sums. Yields each round's opened progress, and the hospitals' saved states."""
     methods = {name: problem.method for name, problem in problems_of(study, files).items()}
     first, owns, parts = methods["a"], dict.fromkeys(methods, ()), {}
-    progress = Progress(notes=as_noted(first.start(Progress()).notes))
+    progress = first.start(Progress())
     for round_ in range(1, first.local.study.training.rounds + 1):
         present = [name for name in methods if not is_away(name, round_)]
         for name in present:
@@ -63,12 +63,12 @@ def test_the_rules_own_example():
 
 def test_fedpd_keeps_up_where_hospitals_are_alike_and_the_optimisers_step_is_long(tmp_path):
     fedavg, fedpd = curves(tmp_path, False, 0.05, rounds=12)
-    assert fedpd[-1] < fedavg[-1] + 0.005 < 0.02
+    assert fedpd[-1] < fedavg[-1] + 0.003 < 0.02
 
 
 def test_fedpd_needs_a_third_of_the_rounds_where_each_hospital_has_its_own_classes(tmp_path):
-    fedavg, fedpd = curves(tmp_path, True, 0.001, rounds=36)
-    assert fedpd[12] < fedavg[-1] and fedpd[-1] < fedavg[-1] / 2
+    fedavg, fedpd = curves(tmp_path, True, 0.001, rounds=28)
+    assert fedpd[9] < fedavg[-1] and fedpd[-1] < fedavg[-1] / 2
 
 
 def weight_in(method, own, progress):
@@ -78,23 +78,22 @@ def weight_in(method, own, progress):
 
 
 def test_a_held_candidates_dual_keeps_its_weight_at_the_other_hospitals(tmp_path):
+    """It leaves just as the pace goes from one stride to ten."""
     files = hospitals(tmp_path, regression)
     study = write_study(tmp_path, factory=LINEAR, rounds=20, step_size=0.002, batch_size=100)
-    method, weights, before = problems_of(study, files)["a"].method, {}, Progress()
-    rounds = rounds_of(study, files, lambda name, round_: name == "c" and 5 <= round_ < 9)
-    for round_, (progress, owns) in enumerate(islice(rounds, 10), 1):
-        weights[round_] = round_ > 1 and weight_in(method, owns["a"], before) / 0.02
+    method, strides, before = problems_of(study, files)["a"].method, [], Progress()
+    rounds = rounds_of(study, files, lambda name, round_: name == "c" and 3 <= round_ < 6)
+    for progress, owns in islice(rounds, 7):
+        strides.append(weight_in(method, owns["a"], before if strides else progress) / 0.02)
         before = progress
-    # In round 5 nobody knew yet, and in round 9 nobody knew that it would be back.
-    assert [weights[round_] for round_ in range(3, 10)] == pytest.approx([2, 3, 4.5, 3, 3, 3, 3])
-    assert weights[10] > 4
+    # In round 3 nobody knew yet, and in round 6 nobody knew that it would be back.
+    assert strides[:6] == pytest.approx([1, 1, 10, 1.05, 1.05**2, 1.05**3]) and strides[6] > 4
 
 
-def test_a_held_weight_outlasts_the_fading_but_eases_after_a_rise_and_never_passes_the_penalty():
-    held = pace.after(pace.Pace(4.0, 1.0, 0.1, weight=4.0), 0.9, weight=6.0, all_fresh=False)
-    assert pace.dual_weight(held, stride=0.5, penalty=5.0, fading=0.5) == 4
+def test_a_held_weight_lags_the_fading_but_never_passes_the_penalty():
+    held = pace.after(pace.Pace(4.0, weight=4.2), 0.0, 1.0, weight=6.0, all_fresh=False)
+    assert pace.dual_weight(held, stride=0.5, penalty=5.0, fading=0.5) == pytest.approx(4)
     assert pace.dual_weight(held, stride=0.1, penalty=1.0, fading=0.1) == 1
-    assert pace.after(held, 1.0, weight=4.0, all_fresh=False).weight == pytest.approx(3.6)
 
 
 def test_a_hospital_that_starts_afresh_seals_the_same_bits(tmp_path):
@@ -102,7 +101,7 @@ def test_a_hospital_that_starts_afresh_seals_the_same_bits(tmp_path):
     study = write_study(tmp_path, factory=LINEAR, rounds=20, step_size=0.002)
     steady = problems_of(study, files)["b"].method
     progress, owns = next(islice(rounds_of(study, files), 4, None))
-    assert progress.notes["pace"][0] > pace.SLOWEST
+    assert progress.notes["pace"][0] > 2
     notes, own = (
         safetensors.numpy.load(safetensors.numpy.save(e)) for e in (progress.notes, owns["b"])
     )
@@ -117,17 +116,20 @@ def test_a_hospital_that_starts_afresh_seals_the_same_bits(tmp_path):
     )
 
 
-def test_a_study_without_the_note_goes_on_at_the_weight_that_its_held_candidates_have(tmp_path):
-    """As one that release 0.1 began, which sealed z = x + ηλ."""
+def test_a_total_and_a_saved_round_of_the_first_release_are_taken_up(tmp_path):
+    """They have no persistence among their figures, and the notes have no pace."""
     files = hospitals(tmp_path, regression)
-    study = write_study(tmp_path, factory=LINEAR, rounds=40, batch_size=100)
-    method = problems_of(study, files)["a"].method
-    notes = {k: v for k, v in method.start(Progress()).notes.items() if k != "pace"}
-    assert weight_in(method, method.step({}, None, 7), Progress(notes=notes)) == pytest.approx(5.0)
-    *_, (last, _) = rounds_of(study, files, as_noted=lambda _: notes)
-    data = [regression(seed) for seed in range(3)]
-    pooled = np.linalg.lstsq(*(np.concatenate([rows[key] for rows in data]) for key in "xy"))[0]
-    np.testing.assert_allclose(last.centre, pooled, atol=0.01)
+    method = problems_of(write_study(tmp_path, factory=LINEAR), files)["a"].method
+    notes = {"curve": np.zeros((0, 4)), "scales": np.array([3])}
+    figures, centre = [7, 0.5, 1, 0, 0, 0], [0.1, 0.2, 0.3]
+    progress = method.absorb(notes, Values(np.array([1, *figures, *centre])), all_fresh=False)
+    assert progress.centre.tolist() == centre and progress.loss == 0.5
+    own = method.step({}, progress.centre, 8)
+    earlier = own | {"figures": own["figures"][:6]}
+    assert len(method.candidate(earlier, progress).wide) == len(
+        method.candidate(own, progress).wide
+    )
+    assert weight_in(method, earlier, progress) == pytest.approx(0.5)
 
 
 def test_an_analyst_follows_a_study_whose_step_table_does_not_name_it(tmp_path):
@@ -135,4 +137,4 @@ def test_an_analyst_follows_a_study_whose_step_table_does_not_name_it(tmp_path):
     study = write_study(tmp_path, TWO, analyst="reader", local_steps=steps, rounds=2)
     total = sum(cohort_of(study, file, name).statistics() for name, file in files.items())
     problem = cohort_of(study, None, "reader").problem(Census(total, total, 120, (*files,)))
-    assert dual_weight(problem.method.local, 1, pace.Pace()) == pytest.approx(2 * 0.05 * 3)
+    assert dual_weight(problem.method.local, 1, pace.Pace()) == pytest.approx(0.05 * 3)

@@ -38,7 +38,8 @@ def build(path):
     arrays = np.load(path)
     x, y = torch.tensor(arrays["x"]), torch.tensor(arrays["y"])
     model = nn.Sequential(nn.Linear(3, {width}), Wrapped(lambda o: {last}))
-    return dict(model=model, data=(x, y), test=(x, y), loss=Wrapped(lambda o, y: {loss}))
+    test = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y))
+    return dict(model=model, data=(x, y), test=test, loss=Wrapped(lambda o, y: {loss}))
 """
 BCE = "nn.BCELoss()(o, y.float())"
 GAUSS = "F.gaussian_nll_loss(o[:, 0], y.float(), F.softplus(o[:, 1]))"

@@ -12,6 +12,7 @@ from torch.export import Dim
 
 from wardfed_client.networks.form import Form
 from wardfed_client.networks.model_file import Description, load_network, read_description
+from wardfed_client.networks.network import BATCH_SIZE, Network
 from wardfed_client.networks.own_saved import network_to_export
 from wardfed_client.networks.prepare import sized, standardised
 from wardfed_client.networks.scoring import logits_of, rows_of
@@ -57,7 +58,7 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
         raise WardfedError("a factory builds this network from data: give --study and --data")
     else:
         network = network_to_export(folder, description, study, data)
-        is_alone = network.batch_size == 1  # such examples may differ in size
+        is_alone = _differ_in_size(network)
         example = network.training[[0] if is_alone else [0, 0, 0]]
         module, (*inputs, _) = network.module.cpu(), (each.cpu() for each in network.batch(example))
         shapes = [
@@ -89,6 +90,12 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
         program.model.metadata_props["features"] = json.dumps(description.data.features)
         program.model.metadata_props["levels"] = json.dumps(levels)
     program.save(out)
+
+
+def _differ_in_size(network: Network) -> bool:
+    """Such examples go one at a time, and so they do into the export."""
+    first = network.chunks(network.training[:BATCH_SIZE]) if network.batch_size == 1 else []
+    return len({tuple(each.shape for each in network.batch(chunk)) for chunk in first}) > 1
 
 
 def _example(form: Form, description: Description) -> tuple[list[Tensor], list[int]]:

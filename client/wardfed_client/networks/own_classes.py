@@ -86,7 +86,7 @@ def _gives(loss: Any, outputs: Tensor, targets: Tensor, width: int, is_named: bo
 
 def _trial(loss: Any, outputs: Tensor, targets: Tensor, fair: Tensor) -> Trial:
     """On the CPU where the loss can run there: a value that a GPU refuses ends all work on it."""
-    on_cpu = deepcopy(loss).cpu() if isinstance(loss, nn.Module) else loss
+    on_cpu = deepcopy(loss).cpu() if outputs.is_cuda and isinstance(loss, nn.Module) else loss
 
     def trial(loss: Any, place: torch.device, rows: Tensor) -> float:
         made = rows.to(place, outputs.dtype, copy=True).view(len(rows), *outputs.shape[1:])

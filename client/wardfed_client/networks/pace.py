@@ -8,8 +8,8 @@ step_size × local_steps: at a κ of one stride a round is FedAvg's with the dri
 The pace is κ in strides. It follows the hospitals' persistence: the cosine between a hospital's
 direction in this round, and in the rounds before. That is near 1 where hospitals hold each other
 back, or their steps are short, and a longer move then gains. It is low where the optimiser's own
-step is already as long as noise allows, and a longer move would only add to the noise.
-A rise in the loss halves the pace, and it then comes back slowly.
+step is already as long as noise allows, and a longer move would only add to the noise. A rise in
+the loss halves the pace, which then comes back over a few rounds.
 
 >>> pace, seen = Pace(), []
 >>> for persistence, loss in [(0.0, 2.0), (0.675, 1.8), (0.9, 1.5), (0.9, 1.6), (0.9, 1.2)]:

@@ -81,7 +81,8 @@ class NetworkMethod:
                 _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
             )
             distance = min(distance, _FAR) if rule.step_size > SMALLEST_STEP else _FAR
-            figures = Figures(round_, loss, distance, *held, _persistence(before, after, rule))
+            figures = Figures(round_, loss, distance, *held)
+            figures = figures._replace(persistence=_persistence(before, after, rule))
             return {
                 "primal": _array(after.primal),
                 "dual": _array(after.dual),
@@ -108,7 +109,10 @@ class NetworkMethod:
         if losses[-_PATIENCE:].min() > losses[0] + _BLOWN_UP * max(abs(losses[0]), 1):
             raise StudyError(f"training has diverged: the loss is far above its start. {ADVICE}")
         weight = self._dual_weight(figures, notes)
-        now = pace.after(_pace(notes), figures.persistence, figures.loss, weight, all_fresh)
+        slowest = 1.0 if self.local.network.optimiser else pace.SLOWEST_PLAIN
+        now = pace.after(
+            _pace(notes), figures.persistence, figures.loss, weight, all_fresh, slowest
+        )
         return replace(
             mean.progress,
             notes={**mean.progress.notes, "curve": curve, "pace": np.array(now)},

@@ -249,6 +249,26 @@ class Terms(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STUDY_FIELD_NUMBER: _builtins.int
     EDITION_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
@@ -260,6 +280,7 @@ class Terms(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     PROVISIONAL_FIELD_NUMBER: _builtins.int
     DROP_AFTER_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
     study: _builtins.str
     edition: _builtins.int
     run: _builtins.bytes
@@ -279,6 +300,10 @@ class Terms(_message.Message):
 
     @_builtins.property
     def ended_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """of every setting in force, keyed; unlike the settings, they are sent"""
+
     def __init__(
         self,
         *,
@@ -293,10 +318,11 @@ class Terms(_message.Message):
         ended: _builtins.bool = ...,
         provisional: _builtins.bool = ...,
         drop_after: _builtins.float = ...,
+        digests: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_after", b"drop_after", "edition", b"edition", "ended", b"ended", "ended_with", b"ended_with", "key_id", b"key_id", "notices", b"notices", "provisional", b"provisional", "revoked", b"revoked", "run", b"run", "settings", b"settings", "study", b"study"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "drop_after", b"drop_after", "edition", b"edition", "ended", b"ended", "ended_with", b"ended_with", "key_id", b"key_id", "notices", b"notices", "provisional", b"provisional", "revoked", b"revoked", "run", b"run", "settings", b"settings", "study", b"study"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -739,6 +765,7 @@ class Ask(_message.Message):
     OMIT_ABSENT_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     HEAD_FIELD_NUMBER: _builtins.int
+    HOSPITALS_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     key_id: _builtins.str
     edition: _builtins.int
@@ -750,6 +777,8 @@ class Ask(_message.Message):
     stop_below: _builtins.float
     """at or below this distance, evaluate instead; 0 never"""
     omit_absent: _builtins.bool
+    hospitals: _builtins.int
+    """members of the whole study"""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """those under the receiver"""
@@ -778,10 +807,11 @@ class Ask(_message.Message):
         omit_absent: _builtins.bool = ...,
         ending: Global___Ending | None = ...,
         head: Global___Head | None = ...,
+        hospitals: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "head", b"head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "edition", b"edition", "ending", b"ending", "exchange", b"exchange", "head", b"head", "key_id", b"key_id", "members", b"members", "omit_absent", b"omit_absent", "round", b"round", "run", b"run", "step", b"step", "stop_below", b"stop_below", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "edition", b"edition", "ending", b"ending", "exchange", b"exchange", "head", b"head", "hospitals", b"hospitals", "key_id", b"key_id", "members", b"members", "omit_absent", b"omit_absent", "round", b"round", "run", b"run", "step", b"step", "stop_below", b"stop_below", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,6 +36,8 @@ class Basis:
     progress: Progress = field(default_factory=Progress)
     history: Vector = field(default_factory=lambda: np.zeros((0, 3)))
     evaluation: Vector | None = None
+    comparison: Vector = field(default_factory=lambda: np.zeros(0))
+    """The total to check this hospital's rows against. It comes with a set-up, and is not kept."""
 
 
 def flagged(values: Values, unfit: bool = False) -> Values:
@@ -116,7 +118,8 @@ def _after(basis: Basis, total: Sum, values: Values, problem: Callable[[Census],
         hospitals = tuple(sorted(each.hospital for each in total.contributions))
         census = Census(basis.census.first if basis.census else latest, latest, rows, hospitals)
         progress = problem(census).method.start(basis.progress)
-        return replace(basis, since=total.exchange, census=census, progress=progress)
+        basis = replace(basis, since=total.exchange, census=census, progress=progress)
+        return replace(basis, comparison=values.narrow)
     assert basis.census
     if total.layout.step != TRAIN:
         return replace(basis, evaluation=values.wide)

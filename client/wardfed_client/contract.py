@@ -19,6 +19,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.comparison.columns import Columns
 from wardfed_common.fixed_point import Floats, Values, Vector
 from wardfed_common.study import Study, Training
 
@@ -148,6 +149,19 @@ class Grouped(Protocol):
 
     def check_others(self, census: Census) -> None:
         """Raises StudyError if the census, less these rows, would not hide a patient."""
+
+
+@runtime_checkable
+class Inspected(Protocol):
+    """A cohort that shows whose its rows are, and what they hold."""
+
+    @property
+    def patients(self) -> Keys:
+        """A hash of each row's patient. It never leaves."""
+
+    @property
+    def columns(self) -> Columns:
+        """For the comparisons with the other hospitals."""
 
 
 class Cohort(Protocol):

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from wardfed_client import row_record
-from wardfed_client.contract import Cohort, Problem, Progress, Site
+from wardfed_client.comparison import check as comparison
+from wardfed_client.contract import Census, Cohort, Inspected, Problem, Progress, Site
 from wardfed_client.kinds import read_cohort
 from wardfed_client.privacy.releases import Releases
 from wardfed_common import store
-from wardfed_common.fixed_point import Vector
+from wardfed_common.fixed_point import Values, Vector
 from wardfed_common.kit import Kit
+from wardfed_common.study_model import Data
 from wardfed_common.wire_pb2 import Ask, Rows
 
 
@@ -27,7 +29,10 @@ class Disclosure(Protocol):
     def prepare(self, ask: Ask, cohort: Cohort) -> None:
         """Comes before anything is made of the rows for this ask."""
 
-    def set_up(self, cohort: Cohort, is_first: bool) -> Vector: ...
+    def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values: ...
+
+    def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
+        """Raises StudyError where the set-up shows that these rows do not fit the rest's."""
 
     def evaluation(self, problem: Problem, progress: Progress) -> Vector: ...
 
@@ -49,9 +54,19 @@ class Exact:
     def prepare(self, ask: Ask, cohort: Cohort) -> None:
         """A hospital that has lost its state records its rows again at once."""
         if not any(self.records.glob("rows-*")):
-            self.set_up(cohort, is_first=False)
+            self._statistics(cohort)
 
-    def set_up(self, cohort: Cohort, is_first: bool) -> Vector:
+    def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values:
+        if not isinstance(cohort, Inspected):
+            return Values(self._statistics(cohort))
+        return Values(self._statistics(cohort), comparison.sums(cohort.columns, hospitals))
+
+    def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
+        if len(total) and isinstance(cohort, Inspected):
+            differs = (self.site.study.data or Data()).differs
+            comparison.check(cohort.columns, total, self.site.name, len(census.hospitals), differs)
+
+    def _statistics(self, cohort: Cohort) -> Vector:
         return row_record.counted_statistics(cohort, self.records, self.describe(cohort).id)
 
     def evaluation(self, problem: Problem, progress: Progress) -> Vector:

@@ -110,11 +110,13 @@ class Hospital:
         progress, disclosure = basis.progress, self._disclosure
         disclosure.prepare(ask, self.cohort)
         if ask.step == SET_UP:
-            statistics = disclosure.set_up(self.cohort, is_first=basis.census is None)
-            return self._seal(ask, basis, SET_UP, Values(statistics))
+            values = disclosure.set_up(self.cohort, basis.census is None, ask.hospitals)
+            return self._seal(ask, basis, SET_UP, values)
+        assert basis.census, "the first total of every study is a set-up"
         problem = self._problem(basis.census)
-        if basis.census and isinstance(self.cohort, Grouped):
+        if isinstance(self.cohort, Grouped):
             self.cohort.check_others(basis.census)
+        disclosure.compare(self.cohort, basis.census, basis.comparison)
         is_over = ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
         if is_over and not progress.repeat:
             sums = disclosure.evaluation(problem, progress)

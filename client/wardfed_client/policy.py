@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from wardfed_client.contract import Cohort, Site
 from wardfed_client.privacy.releases import Releases
 from wardfed_client.privacy.spending import Cost
+from wardfed_client.row_record import count_patients
 from wardfed_common.config import Settings, read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.kit import POLICY
@@ -53,8 +54,8 @@ def enforce(kit: Path, site: Site, state: Path | None, cohort: Callable[[], Coho
     for policy in policies:
         if reason := objection(policy, site.study, spent):
             raise Declined(f"its policy {reason}")
-    if cohort and any(len(cohort().row_keys) < policy.fewest_rows for policy in policies):
-        raise Declined("its policy asks for more rows than it has for this study")
+    if cohort and any(count_patients(cohort()) < policy.fewest_rows for policy in policies):
+        raise Declined("its policy asks for more patients than it has for this study")
 
 
 def objection(policy: Policy, study: Study, spent: Cost) -> str | None:

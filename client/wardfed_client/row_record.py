@@ -4,13 +4,14 @@ The difference between two totals is the sum over the rows that changed. Of one 
 patient's record. So today's rows must equal, or be far from, every set that was ever counted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Cohort, Grouped, Keys
+from wardfed_client.contract import Cohort, Grouped, Inspected, Keys
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
@@ -23,14 +24,28 @@ from wardfed_common.wire_pb2 import Rows
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
+@dataclass(frozen=True)
+class _Counted:
+    keys: Keys
+    statistics: Vector
+    patients: Keys
+
+
 def usable(cohort: Cohort, folder: Path) -> Cohort:
     """The cohort, less a few new rows that have to wait for more."""
-    keys, enough = _distinct(cohort.row_keys), cohort.smallest_change
-    for counted, statistics in sorted(_counted(folder), key=lambda each: -len(each[0])):
-        old = np.isin(keys, counted)
-        added, removed = int(np.sum(~old)), len(counted) - int(np.sum(old))
-        if not 0 < added + removed < enough:
-            if removed and (group := _lone_among_removed(cohort, old, statistics)):
+    keys, enough, earlier_sets = (
+        _distinct(cohort.row_keys),
+        cohort.smallest_change,
+        _counted(folder),
+    )
+    check_same_source(keys, [counted.keys for counted in earlier_sets])
+    for counted in sorted(earlier_sets, key=lambda each: -len(each.keys)):
+        old = np.isin(keys, counted.keys)
+        added, removed = int(np.sum(~old)), len(counted.keys) - int(np.sum(old))
+        gone = counted.patients[~np.isin(counted.keys, keys)]
+        changed = len(np.union1d(patients_of(cohort)[~old], gone))
+        if not 0 < changed < enough:
+            if removed and (group := _lone_among_removed(cohort, old, counted.statistics)):
                 raise WardfedError(
                     f"just one of the removed rows has {group}, and the other hospitals could work "
                     "out that patient's record. Put it back, or remove another such row with it"
@@ -49,27 +64,47 @@ def usable(cohort: Cohort, folder: Path) -> Cohort:
             continue
         if not removed and (earlier := cohort.only(old)):
             log.warning(
-                f"{added} new rows are not used yet: it takes a change of {enough} rows "
-                "to hide a patient from the other hospitals"
+                f"{added} new rows are not used yet: it takes a change of {enough} patients "
+                "to hide one from the other hospitals"
             )
             return earlier
         raise WardfedError(
             f"the data has changed by {added + removed} rows since this study counted it, and it "
-            f"takes {enough} to hide a patient from the other hospitals. Put the earlier data "
+            f"takes {enough} patients to hide one from the other hospitals. Put the earlier data "
             "back, bring a larger change, or take this hospital out with `wardfed leave`"
         )
     return cohort
 
 
+def check_same_source(keys: Keys, earlier: Sequence[Keys]) -> None:
+    """Rows are added and corrected, but a file that has lost most of them is another file."""
+    if earlier and (kept := max(np.isin(each, keys).mean() for each in earlier)) < 0.5:
+        raise WardfedError(
+            f"{1 - kept:.0%} of the rows that this study counted here are gone or changed, so this "
+            "seems to be another hospital's file, or another cohort. Put the earlier data back. "
+            "If the change is meant, start a study under a new name"
+        )
+
+
+def patients_of(cohort: Cohort) -> Keys:
+    """Of each row."""
+    return cohort.patients if isinstance(cohort, Inspected) else _distinct(cohort.row_keys)
+
+
+def count_patients(cohort: Cohort) -> int:
+    return len(np.unique(patients_of(cohort)))
+
+
 def describe(cohort: Cohort, study: Study, folder: Path, tag: Callable[[bytes], bytes]) -> Rows:
     keys = np.sort(_distinct(cohort.row_keys)).astype("<u8")
+    patients = count_patients(cohort)
     return Rows(
         id=tag(keys.tobytes()),
         earlier=[bytes.fromhex(path.name.removeprefix("rows-")) for path in folder.glob("rows-*")],
         width=cohort.width,
-        many=len(keys) >= cohort.smallest_change
+        many=patients >= cohort.smallest_change
         and not _lone_patient(cohort, np.ones(len(keys), bool)),
-        lacking=_lacking(len(keys), study),
+        lacking=_lacking(patients, study),
     )
 
 
@@ -94,11 +129,12 @@ def counted_statistics(cohort: Cohort, folder: Path, rows_id: bytes) -> Vector:
     incomplete, and so is not among them, would show in the counts of missing values.
     """
     path = folder / f"rows-{rows_id.hex()}"
+    statistics = np.concatenate([[len(cohort.row_keys)], cohort.statistics()]).astype("<f8")
     if saved := store.load(path):
-        return np.frombuffer(saved.blobs[1].whole(), "<f8")
-    keys = _distinct(cohort.row_keys).astype("<u8")
-    statistics = np.concatenate([[len(keys)], cohort.statistics()]).astype("<f8")
-    store.save(path, Parcel(b"", (in_memory(keys.tobytes()), in_memory(statistics.tobytes()))))
+        first = _parsed(saved).statistics  # from an earlier release it may lack the last blocks
+        return np.concatenate([first, statistics[len(first) :]])
+    arrays = _distinct(cohort.row_keys).astype("<u8"), statistics, patients_of(cohort).astype("<u8")
+    store.save(path, Parcel(b"", tuple(in_memory(array.tobytes()) for array in arrays)))
     return statistics
 
 
@@ -106,15 +142,20 @@ def _lone_among_removed(cohort: Cohort, old: NDArray[np.bool_], statistics: Vect
     if not isinstance(cohort, Grouped):
         return None
     kept = cohort.only(old) if old.any() else None
-    return cohort.lone_patient_in(statistics[1:] - (kept.statistics() if kept else 0))
+    left = kept.statistics()[: len(statistics) - 1] if kept else 0
+    return cohort.lone_patient_in(statistics[1:] - left)
 
 
-def _counted(folder: Path) -> list[tuple[Keys, Vector]]:
-    saved = filter(None, map(store.load, sorted(folder.glob("rows-*"))))
-    return [
-        (np.frombuffer(keys.whole(), "<u8"), np.frombuffer(statistics.whole(), "<f8"))
-        for keys, statistics in (each.blobs for each in saved)
-    ]
+def _counted(folder: Path) -> list[_Counted]:
+    return [*map(_parsed, filter(None, map(store.load, sorted(folder.glob("rows-*")))))]
+
+
+def _parsed(saved: Parcel) -> _Counted:
+    """A record without patients has one for each row."""
+    keys, statistics, patients, *_ = (blob.whole() for blob in (*saved.blobs, saved.blobs[0]))
+    return _Counted(
+        np.frombuffer(keys, "<u8"), np.frombuffer(statistics, "<f8"), np.frombuffer(patients, "<u8")
+    )
 
 
 def _distinct(keys: Keys) -> Keys:

@@ -40,6 +40,7 @@ class Fanout:
             self._sent[child], self._names[node_id(child)] = version, child
             share = Ask()
             share.CopyFrom(ask)
+            share.hospitals = ask.hospitals or len(ask.members)
             del share.members[:]
             share.members.extend(members)
             content = flower.content(Parcel(share.SerializeToString(), totals))

@@ -12,10 +12,12 @@ from table_studies import patients, write_tables
 
 from wardfed_client.contract import Census, Progress
 from wardfed_client.privacy.budget import Release, statement
-from wardfed_client.privacy.noise import Noise
+from wardfed_client.privacy.checks import far_sums
+from wardfed_client.privacy.noise import Noise, gaussian
 from wardfed_common.config import parse_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Values
+from wardfed_common.keys import stream
 from wardfed_common.study import Study
 
 CNN = {"name": "study", "data": {"classes": [0, 1]}, "model": {"kind": "cnn"}}
@@ -51,6 +53,17 @@ def test_the_noise_is_gaussian_and_shares_add_up_to_the_schedule():
     shares = [Noise(bytes([n]) * 32, {"sums": Release(5.0)}, 4) for n in range(4)]
     total = sum(share.added("sums", 0, np.zeros(50_000)) for share in shares)
     assert stats.kstest(total, stats.norm(0, 5).cdf).pvalue > 0.001
+
+
+def test_the_noise_has_the_tails_that_the_accountant_assumes():
+    values = gaussian(stream(bytes(32), b"tails"), 2_000_000)
+    for tail in (values[values > 2.7], -values[values < -2.7]):
+        assert len(tail) == pytest.approx(len(values) * stats.norm.sf(2.7), rel=0.04)
+        assert stats.kstest(tail, stats.truncnorm(2.7, np.inf).cdf).pvalue > 0.001
+    # Forty of the lowest words and then a middle one: a chance of 2^-321, or 21 deviations.
+    words = iter([0] * 40 + [1 << 63])
+    far = gaussian(lambda count: np.array([next(words)], np.uint64), 1)
+    assert stats.norm.logcdf(far[0]) == pytest.approx(-321 * np.log(2))
 
 
 def test_no_noise_covers_two_sums_and_none_is_drawn_beyond_the_schedule():
@@ -101,6 +114,9 @@ def transcripts(tmp_path, outcome, canary, privacy=BUDGET):
         own, _ = (problem.step({}, progress.centre, round_) for problem in problems)
         progress = problems[0].absorb(progress.notes, Values(own["candidate"]), True)
     for problem in problems:
+        cohort = problem.cohort
+        cohort.noise.added("checks", 0, far_sums(cohort.numbers, cohort.usual(problem.census)))
+        cohort.noise.added("checks", 1, problem.agreement(progress))
         problem.evaluation(progress)
     return noises
 
@@ -150,7 +166,7 @@ def test_neighbouring_data_sets_cannot_be_told_apart_beyond_epsilon(
     canary = {"age": 400.0, "dose": -50.0, "ill": "no"}
     without, with_ = transcripts(tmp_path, "logistic", canary, PRIVATE)
     if not has_noise:
-        monkeypatch.setattr("scipy.special.ndtri", np.zeros_like)
+        monkeypatch.setattr("scipy.special.ndtri_exp", np.zeros_like)
     shown = shown_epsilon(without, with_)
     print(f"the attack shows an ε of at least {shown:.2f}")
     assert (shown <= BUDGET["epsilon"]) == has_noise

@@ -99,6 +99,7 @@ def test_every_value_that_a_hospital_seals_is_noisy_or_public(world, monkeypatch
     monkeypatch.setattr(Hospital, "_seal", lambda *given: sealed.append(given[3:]) or seal(*given))
     net = world(privacy=BUDGET)
     net.run_to_the_end()
+    made = [each for each in made if len(each) not in (2, 4)]  # a hospital's checks stay with it
     assert len(made) == len(sealed) == 3 * 12
     for noisy, (step, values) in zip(made, sealed, strict=True):
         public = [0, 1] if step == SET_UP else [1]

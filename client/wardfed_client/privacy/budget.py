@@ -17,7 +17,7 @@ LOCAL_STEPS = 4
 MOMENT_ROUNDS = 2
 
 # Shares of the precision, 1/σ², that one release would have with the whole budget.
-_RANGES, _MOMENTS, _CURVATURE, _COUNT, _EVALUATION = 0.1, 0.1, 0.12, 0.02, 0.1
+_RANGES, _MOMENTS, _CURVATURE, _COUNT, _EVALUATION, _CHECKS = 0.1, 0.1, 0.12, 0.02, 0.06, 0.04
 _DIGITS = 3  # of a multiplier, so that every machine finds the same one
 
 
@@ -76,7 +76,7 @@ def _regression(epsilon: float, delta: float, rounds: int, ranges: bool) -> Sche
     """Gaussian mechanisms compose exactly: their precisions add up."""
     parts = {"ranges": (_RANGES, 1)} if ranges else {}
     parts |= {"moments": (_MOMENTS, MOMENT_ROUNDS), "curvature": (_CURVATURE, 1)}
-    parts |= {"evaluation": (_EVALUATION, 1)}
+    parts |= {"checks": (_CHECKS, 2), "evaluation": (_EVALUATION, 1)}
     parts["gradients"] = (1 - sum(share for share, _ in parts.values()), rounds - MOMENT_ROUNDS - 1)
     return {name: _part(epsilon, delta, *part) for name, part in parts.items()}
 
@@ -85,10 +85,11 @@ def _regression(epsilon: float, delta: float, rounds: int, ranges: bool) -> Sche
 def _network(epsilon: float, delta: float, steps: int, rate: float) -> Schedule:
     others = {
         "count": _part(epsilon, delta, _COUNT, 1),
+        "checks": _part(epsilon, delta, _CHECKS, 2),
         "evaluation": _part(epsilon, delta, _EVALUATION, 1),
     }
     # Sampling only helps, so the search can start from the noise that no sampling would need.
-    enough = 1.05 * _part(epsilon, delta, 1 - _COUNT - _EVALUATION, steps).multiplier
+    enough = 1.05 * _part(epsilon, delta, 1 - _COUNT - _CHECKS - _EVALUATION, steps).multiplier
     little = enough * rate / 2
     while enough > 1.002 * little:
         middle = sqrt(little * enough)

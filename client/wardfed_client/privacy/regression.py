@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.contract import Arrays, Census, Keys, Outcome, Progress, Site
-from wardfed_client.privacy import descent, scales
+from wardfed_client.privacy import checks, descent, scales
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.descent import Descent
 from wardfed_client.privacy.noise import Noise
@@ -24,11 +24,11 @@ from wardfed_client.tables.cohort import TableCohort, read_table_cohort
 from wardfed_client.tables.glm import Sample, predictors
 from wardfed_client.tables.model_file import write_model
 from wardfed_client.tables.plan import Plan
-from wardfed_client.tables.rows import Mask, Rows
+from wardfed_client.tables.rows import Columns, Mask, Rows
 from wardfed_client.tables.terms import outputs_of
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values, Vector
-from wardfed_common.study_privacy import numbers_of
+from wardfed_common.study_privacy import Bounds, numbers_of
 
 _FIRST_GRADIENT = MOMENT_ROUNDS + 2
 _WARM_UP = 0.3  # of the gradient rounds, which the model's mean leaves out
@@ -94,6 +94,14 @@ class PrivateCohort:
     def opened(self, release: str, total: Vector) -> tuple[Vector, float]:
         """The noisy sums, and the deviation of their noise."""
         return total[1:], self.noise.deviation(release, total[0]) if len(total) > 1 else 0.0
+
+    def usual(self, census: Census) -> Bounds:
+        ranges = self.opened("ranges", census.first)
+        return scales.usual_ranges(self.table.data, self.bounds, *ranges)
+
+    @property
+    def numbers(self) -> Columns:
+        return self.table.rows.columns
 
     def problem(self, census: Census) -> "PrivateRegression":
         return PrivateRegression(self, census)
@@ -164,6 +172,15 @@ class PrivateRegression:
         odds = float(self._plan(state).null_intercepts()[0])
         clean = score_sums(eta, sample.y, len(table.data.classes or ()), odds)
         return self.cohort.released("evaluation", 0, clean)
+
+    def agreement(self, progress: Progress) -> Vector:
+        state = self._state(progress.centre)
+        sample = self._sample(state, self.cohort.table.rows)
+        eta = predictors(sample.x, state.descent.standardised(state.descent.mean))
+        above = eta[-1] - self._plan(state).null_intercepts()[-1]
+        return checks.agreement_sums(
+            above, sample.y == len(eta) if self._kind != "linear" else sample.y
+        )
 
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         score = self._score(progress, evaluation)

@@ -1,26 +1,46 @@
 """A hospital's side of one private study on disk: its secret, its charge, and what it has sent."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from wardfed_client.contract import Cohort, Problem, Progress, Site
+from wardfed_client.comparison.check import refuse
+from wardfed_client.contract import Census, Cohort, Problem, Progress, Site
 from wardfed_client.journal import record_in
 from wardfed_client.networks import needing_torch
-from wardfed_client.privacy import spending
+from wardfed_client.privacy import checks, spending
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
 from wardfed_client.privacy.noise import Noise
+from wardfed_client.row_record import check_same_source
 from wardfed_common import store
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Vector
+from wardfed_common.fixed_point import Values, Vector
 from wardfed_common.keys import derive
 from wardfed_common.logs import log
 from wardfed_common.parcel import Parcel
+from wardfed_common.study_model import Data
+from wardfed_common.study_privacy import Bounds
 from wardfed_common.wire_pb2 import Ask, Rows
+
+
+@runtime_checkable
+class Checked(Protocol):
+    @property
+    def numbers(self) -> Mapping[str, Vector]:
+        """With one value of each patient."""
+
+    def usual(self, census: Census) -> Bounds: ...
+
+
+@runtime_checkable
+class Agreeing(Protocol):
+    def agreement(self, progress: Progress) -> Vector:
+        """`checks.agreement_sums` of the model's predictions and the label."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +49,15 @@ class Releases:
     state: Path
 
     def read_cohort(self) -> Cohort:
-        study = self.site.study
         self._check_run_is_known()
-        secret = derive(self._secret, f"edition {study.edition}".encode())
-        noise = Noise(secret, schedule_of(study), honest_hospitals(study))
+        cohort = self._read()
+        if saved := store.load(self._release_file("rows")):
+            check_same_source(cohort.row_keys, [np.frombuffer(saved.body, "<u8")])
+        return cohort
+
+    def _read(self) -> Cohort:
+        study = self.site.study
+        noise = self._noise(honest_hospitals(study))
         if study.shares_noise:
             from wardfed_client.privacy.regression import read_regression
 
@@ -67,27 +92,60 @@ class Releases:
                 f"{spending.spent(self.state)}"
             )
 
-    def set_up(self, cohort: Cohort, is_first: bool) -> Vector:
+    def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values:
         """Begins with a zero, where another study has the exact number of rows."""
         statistics = self._once("set-up", cohort.statistics)
+        self._once("rows", lambda: cohort.row_keys.view(np.float64))  # kept, and never sent
         if self.site.study.shares_noise and not is_first:
             # Two totals of the same shares would differ by one hospital's, with too little noise.
             statistics = np.zeros_like(statistics)
-        return np.concatenate([[0.0], statistics])
+        return Values(np.concatenate([[0.0], statistics]))
+
+    def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
+        assert isinstance(cohort, Checked)
+        usual = cohort.usual(census)
+        if checked := self._checked(0, lambda: checks.far_sums(cohort.numbers, usual)):
+            refuse(checks.other_units(*checked, usual), self.site.name, self._data.differs)
 
     def evaluation(self, problem: Problem, progress: Progress) -> Vector:
-        name = f"evaluation-{self.site.study.edition}"
-        return self._once(name, lambda: problem.evaluation(progress))
+        assert isinstance(problem, Agreeing)
+        if checked := self._checked(1, lambda: problem.agreement(progress)):
+            swapped = checks.swapped_label(*checked, self._data.label or "label")
+            refuse(swapped, self.site.name, self._data.differs)
+        return self._once(self._evaluation, lambda: problem.evaluation(progress))
+
+    def _checked(self, number: int, clean: Callable[[], Vector]) -> tuple[Vector, float] | None:
+        """The noisy counts and their noise; None once the evaluation, the last release, is made."""
+        if self._release_file(self._evaluation).exists():
+            return None
+        noise, name = self._noise(honest=1), f"check-{number}-{self.site.study.edition}"
+        noisy = self._once(name, lambda: noise.added("checks", number, clean()))
+        return noisy, noise.deviation("checks")
+
+    def _noise(self, honest: int) -> Noise:
+        secret = derive(self._secret, f"edition {self.site.study.edition}".encode())
+        return Noise(secret, schedule_of(self.site.study), honest)
+
+    @property
+    def _data(self) -> Data:
+        return self.site.study.data or Data()
+
+    @property
+    def _evaluation(self) -> str:
+        return f"evaluation-{self.site.study.edition}"
+
+    def _release_file(self, name: str) -> Path:
+        return self._secret_file.with_name(f"release-{name}")
 
     def _check_run_is_known(self) -> None:
         """Only the hospital's own record ties the secret to the run and the settings paid for."""
         record = record_in(self.state / self.site.study.name)
-        if self._secret_file.with_name("release-set-up").exists() and not record.exists():
+        if self._release_file("set-up").exists() and not record.exists():
             raise store.Damaged(record, "is missing")
 
     def _once(self, name: str, make: Callable[[], Vector]) -> Vector:
         """A release is saved before it is sent, and is sent again even if the rows have changed."""
-        path = self._secret_file.with_name(f"release-{name}")
+        path = self._release_file(name)
         if saved := store.load(path):
             return np.frombuffer(saved.body, "<f8")
         made = make()

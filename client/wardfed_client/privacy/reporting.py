@@ -25,6 +25,7 @@ _TITLES = {
     "curvature": "Products of terms",
     "count": "Each hospital's number of patients",
     "gradients": "Gradients",
+    "checks": "Each hospital's checks of its own data",
     "evaluation": "Performance",
 }
 

@@ -16,7 +16,7 @@ from wardfed_client.tables.rows import Rows
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data
-from wardfed_common.study_privacy import numbers_of
+from wardfed_common.study_privacy import Bounds, numbers_of
 
 _POWERS = np.ldexp(1.0, np.arange(-24, 41))
 _EDGES = np.concatenate([-_POWERS[::-1], _POWERS])
@@ -58,6 +58,17 @@ def first_window(
         found.append((_EDGES[filled[0]], _EDGES[filled[-1] + 1]))
     low, high = np.array(found, float).reshape(-1, 2).T
     return Window((low + high) / 2, (high - low) / 2)
+
+
+def usual_ranges(data: Data, bounds: Bounds, total: Vector, deviation: float) -> Bounds:
+    """The public bounds; or else the powers of two around the middle patient's, leaving out 0."""
+    histograms, usual = iter(total.reshape(-1, len(_EDGES) - 1)), dict(bounds)
+    for column in (column for column in numbers_of(data) if column not in bounds):
+        counts = next(histograms).copy()
+        counts[counts <= _CLEAR * deviation] = counts[len(_POWERS) - 1] = 0
+        middle = np.searchsorted(np.cumsum(counts), counts.sum() / 2)
+        usual[column] = _EDGES[max(middle - 1, 0)], _EDGES[min(middle + 2, len(counts))]
+    return usual
 
 
 def moment_sums(rows: Rows, data: Data, window: Window, with_levels: bool) -> Vector:

@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from wardfed_client.comparison.columns import Columns
 from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.tables import safeguards, summary
 from wardfed_client.tables.blocks import Blocks, pack, unpack
@@ -49,6 +50,14 @@ class TableCohort:
         seed = self.site.study.training.seed
         return held_out(self.row_keys, self.data.holdout, seed, self.site.name)
 
+    @property
+    def patients(self) -> Keys:
+        return self.row_keys
+
+    @cached_property
+    def columns(self) -> Columns:
+        return columns_of(self.rows, self.data, self.row_keys).sample(self.patients)
+
     def only(self, keep: Mask) -> "TableCohort":
         return replace(self, rows=self.rows.only(keep), row_keys=self.row_keys[keep])
 
@@ -85,6 +94,18 @@ class TableCohort:
             rows = replace(rows, columns={name: v[order] for name, v in rows.columns.items()})
             held = held[order]
         return TableProblem(plan, self.site.name, census, rows, held)
+
+
+def columns_of(rows: Rows, data: Data, keys: Keys) -> Columns:
+    eligible = len(rows) + rows.dropped
+    return Columns(
+        keys,
+        data.label,
+        {name: rows.columns[name] for name in data.used if name not in data.levels},
+        {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
+        unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
+        eligible=eligible,
+    )
 
 
 def read_table_cohort(site: Site) -> TableCohort:

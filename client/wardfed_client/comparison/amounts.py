@@ -66,11 +66,11 @@ def findings(own: Columns, rest: dict[str, Vector]) -> Iterator[Finding]:
 
 
 def outside(own: Columns, rest: dict[str, Vector]) -> set[str]:
-    """The columns whose usual range here does not even meet the rest's."""
+    """The columns that lie more than a deviation from the rest's here."""
     found = set()
     for name, values in own.numbers.items():
-        (weight, low, _, high, *_), mine = rest[f"amounts {name}"], _figures(values)
-        if weight * mine.high < low or weight * mine.low > high:
+        weight, _, middle, _, _, deviation, _ = rest[f"amounts {name}"]
+        if abs(weight * _figures(values).middle - middle) > deviation + weight / 32:
             found.add(name)
     return found
 
@@ -103,7 +103,7 @@ def _is_scaled(name: str, own: Figures, count: int, rest: Figures, weight: float
     if count < 2 * FEWEST:  # its ends are not known
         return bool(shifts[1] - chance - 3 * deviation > _LARGE_FACTOR)
     least = min(shifts.min(), shifts[1] - chance / 2)
-    is_large = least > max(_LARGE_FACTOR, 1.5 * deviation)
+    is_large = least > max(_LARGE_FACTOR, 1.9 * deviation)
     is_clear = least > max(_SMALL_FACTOR, 2.5 * deviation) and not is_years
     is_even = np.ptp(shifts) < shifts[1] / 3 + chance
     # The odd hospital pulls the rest's mean away from the sound ones too, but not as far.

@@ -68,17 +68,18 @@ def findings(
         rarity = np.maximum(covariance.diagonal()[its], terms[:, its].var(axis=0))
         if its.sum() > 2 and rarity[contrast.weights != 0].min() < _RARE * (1 - _RARE):
             continue
-        shift = covariance[:, its] @ np.linalg.solve(damped[its][:, its], contrast.weights)
-        score = -precision[:, its] @ contrast.weights * ~its
-        tests = hospitals * sum(
-            (each.column == own.label) == (contrast.column == own.label) for each in contrasts
-        )
+        slopes = np.linalg.solve(damped[its][:, its], contrast.weights)
+        shift, score = covariance[:, its] @ slopes, -precision[:, its] @ contrast.weights * ~its
+        # Chance alone sets two levels apart, the more so the fewer of the rest have them.
+        by_chance = (len(owner) + 2 * sqrt(len(owner))) * (slopes @ contrast.weights) / weight
+        is_label = contrast.column == own.label
+        tests = hospitals * (1 if is_label else 10 * len(contrasts))
         among = terms[contrast.rows]
         sides = among[:, its] @ contrast.weights
-        z = _reversal(sides, among @ score, sqrt(max(shift @ score, 0)), tests)
+        z = _reversal(sides, among @ score, sqrt(max(shift @ score - by_chance, 0)), tests)
         # Where columns nearly follow from each other the score is frail, so a plain sum must agree.
         if z and np.cov(sides, among @ (shift * ~its / damped.diagonal()))[0, 1] < 0:
-            found.append((z * (1.2 if contrast.column == own.label else 1), contrast))
+            found.append((z * (1.2 if is_label else 1), contrast))
     # One swapped column also makes those that go with it look swapped, though less so.
     for z, contrast in sorted(found, key=lambda pair: pair[0]):
         if z < 0.8 * min(z for z, _ in found):

@@ -18,16 +18,19 @@ from wardfed_client.privacy.descent import Descent
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.reporting import coefficient_section, write_report
 from wardfed_client.privacy.scoring import Score, score_of, score_sums
+from wardfed_client.repeats import first_rows
 from wardfed_client.tables import summary
 from wardfed_client.tables.blocks import pack, unpack
 from wardfed_client.tables.cohort import TableCohort, read_table_cohort
 from wardfed_client.tables.glm import Sample, predictors
 from wardfed_client.tables.model_file import write_model
 from wardfed_client.tables.plan import Plan
+from wardfed_client.tables.row_keys import row_keys
 from wardfed_client.tables.rows import Columns, Mask, Rows
 from wardfed_client.tables.terms import outputs_of
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values, Vector
+from wardfed_common.logs import log
 from wardfed_common.study_privacy import Bounds, numbers_of
 
 _FIRST_GRADIENT = MOMENT_ROUNDS + 2
@@ -239,7 +242,13 @@ class PrivateRegression:
 
 
 def read_regression(site: Site, noise: Noise) -> PrivateCohort:
-    return PrivateCohort(read_table_cohort(site), noise)
+    """The noise covers one row of a patient, so the others are not used."""
+    table = read_table_cohort(site)
+    if not (is_first := first_rows(table.patients)).all():
+        log.info(f"using each patient's first row, and leaving out {np.sum(~is_first):,} others")
+        rows = table.rows.only(is_first)
+        table = replace(table, rows=rows, row_keys=row_keys(rows))
+    return PrivateCohort(table, noise)
 
 
 def _stage(round_: int) -> tuple[str, int]:

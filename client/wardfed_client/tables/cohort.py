@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from wardfed_client import repeats
 from wardfed_client.comparison.columns import Columns
 from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.tables import safeguards, summary
@@ -48,11 +49,16 @@ class TableCohort:
     @cached_property
     def held(self) -> Mask:
         seed = self.site.study.training.seed
-        return held_out(self.row_keys, self.data.holdout, seed, self.site.name)
+        keys = (
+            repeats.by_least_row(self.row_keys, self.patients)
+            if self.data.holdout
+            else self.row_keys
+        )
+        return held_out(keys, self.data.holdout, seed, self.site.name)
 
     @property
     def patients(self) -> Keys:
-        return self.row_keys
+        return self.row_keys if self.rows.patients is None else self.rows.patients
 
     @cached_property
     def columns(self) -> Columns:
@@ -91,7 +97,8 @@ class TableCohort:
         held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
         if data.time:  # the partial likelihood wants the longest follow-up first
             order = np.argsort(-rows.columns[data.time], kind="stable")
-            rows = replace(rows, columns={name: v[order] for name, v in rows.columns.items()})
+            columns = {name: values[order] for name, values in rows.columns.items()}
+            rows = replace(rows, columns=columns, patients=self.patients[order])
             held = held[order]
         return TableProblem(plan, self.site.name, census, rows, held)
 

@@ -32,11 +32,12 @@ def split_sums(plan: Plan, rows: Rows) -> Blocks:
 
 
 def cohort_section(plan: Plan, sums: Blocks | None) -> Section:
-    data, total, least = plan.data, plan.latest, plan.data.smallest_count
+    data, total, least = plan.data, plan.latest, plan.smallest_rows
     split = data.split_by if sums is not None else None
     sizes = level_counts(total, split) if split else np.zeros(0)
     groups = [f"{split}={level}" for level in data.levels[split]] if split else []
-    lines = [["Patients", f"{plan.rows:,}", *(f"{size:,.0f}" for size in sizes), ""]]
+    unit = "Rows" if plan.patients < plan.rows else "Patients"
+    lines = [[unit, f"{plan.rows:,}", *(f"{size:,.0f}" for size in sizes), ""]]
     for column, missing in zip(data.used, total["missing"], strict=True):
         by_group = sums[f"split {column}"] if sums and split else None
         if column in data.levels:
@@ -44,7 +45,7 @@ def cohort_section(plan: Plan, sums: Blocks | None) -> Section:
             lines += [[*first, shown(missing, least)], *([*line, ""] for line in others)]
         else:
             lines.append([*_number_line(plan, column, by_group, sizes), shown(missing, least)])
-    note = "Numbers are mean (standard deviation); levels are patients (percent)."
+    note = f"Numbers are mean (standard deviation); levels are {unit.lower()} (percent)."
     if any(NONE in line[2:] for line in lines):
         note += f" A dash hides a count under {least}, or one that would give such a count away."
     table = Table(["", "All", *groups, "Missing"], lines, note)
@@ -52,7 +53,7 @@ def cohort_section(plan: Plan, sums: Blocks | None) -> Section:
 
 
 def _left_out(plan: Plan) -> str:
-    least, (_, _, excluded, dropped) = plan.data.smallest_count, plan.latest["rows"]
+    least, (_, _, excluded, dropped) = plan.smallest_rows, plan.latest["rows"]
     text = f"Every eligible row is used, {plan.rows:,} in all."
     if plan.data.keep:
         text += f" Rows that failed the study's conditions: {shown(excluded, least)}."
@@ -67,7 +68,7 @@ def _level_lines(
 ) -> list[list[str]]:
     counts = level_counts(plan.latest, column)
     cells = np.zeros((len(counts), 0)) if by_group is None else by_group.T
-    hidden = hidden_rows(cells, plan.data.smallest_count)
+    hidden = hidden_rows(cells, plan.smallest_rows)
     lines = []
     for place, level in enumerate(plan.data.levels[column]):
         parts = [_share(cell, size) for cell, size in zip(cells[place], sizes, strict=True)]
@@ -92,7 +93,7 @@ def _shows_a_small_count(plan: Plan, column: str, by_group: Vector, sizes: Vecto
     counts = [two_codes(sums, size) for sums, size in zip(by_group, sizes, strict=True)]
     if plan.model.kind == "poisson" and column == plan.data.label:
         counts.append(by_group[:, 0])
-    return bool(is_small(np.concatenate(counts), plan.data.smallest_count).any())
+    return bool(is_small(np.concatenate(counts), plan.smallest_rows).any())
 
 
 def _share(count: float, size: float) -> str:

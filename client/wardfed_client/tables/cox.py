@@ -3,6 +3,7 @@
 Rows must be in order of falling time, so that a risk set is a running sum.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ class _Risks:
     """Each row's expected number of events."""
     means: Vector
     """For each event, the risk-weighted mean of x among those at risk."""
+    scores: Callable[[], Vector]
 
 
 def derivatives(sample: Sample, coefficients: Vector) -> Derivatives:
@@ -33,10 +35,15 @@ def schoenfeld_residuals(sample: Sample, coefficients: Vector) -> Vector:
     return np.asarray(sample.x[sample.y == 1] - _risks(sample, coefficients).means)
 
 
+def score_residuals(sample: Sample, coefficients: Vector) -> Vector:
+    """Each row's part of the gradient, with the pull that it has on others' risk sets."""
+    return _risks(sample, coefficients).scores()
+
+
 def _risks(sample: Sample, coefficients: Vector) -> _Risks:
     x, events = sample.x, np.flatnonzero(sample.y)
     if not len(events):
-        return _Risks(0.0, np.zeros(len(sample)), x[:0])
+        return _Risks(0.0, np.zeros(len(sample)), x[:0], lambda: 0 * x)
     eta = x @ coefficients
     eta = np.maximum(eta - eta.max(), _LOWEST)
     risk = np.exp(eta)
@@ -53,7 +60,18 @@ def _risks(sample: Sample, coefficients: Vector) -> _Risks:
 
     total = among_those_at_risk(risk)
     means = np.array([among_those_at_risk(risk * column) / total for column in x.T]).T
-    hazard = np.cumsum(np.bincount(at, 1 / total, len(starts))[::-1])[::-1]
-    spared = np.bincount(at, fraction / total, len(starts))
-    expected = risk * (hazard[moment] - sample.y * spared[moment])
-    return _Risks(np.sum(np.log(total) - eta[events]), expected, means)
+
+    def while_at_risk(values: Vector) -> Vector:
+        """For each row, its risk times the sum of the events' values that it was at risk for."""
+        seen = np.cumsum(np.bincount(at, values, len(starts))[::-1])[::-1]
+        spared = np.bincount(at, fraction * values, len(starts))
+        return np.asarray(risk * (seen[moment] - sample.y * spared[moment]))
+
+    def scores() -> Vector:
+        pulls = np.array([while_at_risk(mean / total) for mean in means.T]).T
+        tied = np.array([np.bincount(at, mean)[at] for mean in means.T]) / np.bincount(at)[at]
+        pulls[events] += x[events] - tied.T
+        return np.asarray(expected[:, None] * x - pulls)
+
+    expected = while_at_risk(1 / total)
+    return _Risks(np.sum(np.log(total) - eta[events]), expected, means, scores)

@@ -41,7 +41,9 @@ def evaluation_sums(plan: Plan, part: Part, centre: Vector, inverse: Vector) -> 
     centres, everyone = np.split(centre, len(part.fits)), part.fits[0]
     coefficients = part.fits[-1].coefficients(centres[-1])
     blocks = {
-        **inference_sums(plan, everyone, centres[0], part.weight, inverse, part.hospital),
+        **inference_sums(
+            plan, everyone, centres[0], part.weight, inverse, part.hospital, part.rows.patients
+        ),
         **split_sums(plan, part.rows),
         **_score_sums(plan, _evaluated(plan, part), coefficients, shared_edges(plan, centre)),
     }
@@ -53,7 +55,7 @@ def evaluation_sums(plan: Plan, part: Part, centre: Vector, inverse: Vector) -> 
 def shared_edges(plan: Plan, centre: Vector) -> Vector:
     """Bins of risk that hold `smallest_count` patients on average, so the histogram hides them."""
     rows = plan.latest["rows"][1 if plan.data.holdout else 0]
-    bins = int(np.clip(rows // plan.data.smallest_count, _FEWEST_BINS, _MOST_BINS))
+    bins = int(np.clip(rows // plan.smallest_rows, _FEWEST_BINS, _MOST_BINS))
     if not plan.has_intercept:
         return _edges(plan, bins, 1.0)
     # Slopes on standardised terms tell roughly how far the log odds spread.

@@ -57,6 +57,15 @@ class Fit:
         inverse = sweep(at.hessian[np.ix_(own, own)]).inverse
         return inverse, -inverse @ at.hessian[np.ix_(own, ~own)]
 
+    def row_scores(self, coefficients: Vector, at: Derivatives) -> Vector:
+        """Each row's part of the gradient, over the shared coefficients."""
+        if self.family.kind == "cox":
+            return cox.score_residuals(self.sample, coefficients)
+        scores, own = glm.row_scores(self.family, self.sample, coefficients), self.is_intercept
+        if not self.own_intercepts:
+            return scores
+        return np.asarray(scores[:, ~own] + scores[:, own] @ self.intercepts_follow(at)[1])
+
     def derivatives(self, shared: Vector) -> Derivatives:
         coefficients = self.coefficients(shared)
         return self.penalised(self.unpenalised(coefficients), coefficients)

@@ -74,6 +74,12 @@ def slope(family: Family, sample: Sample, coefficients: Vector) -> tuple[float, 
     return at.loss, (at.residual @ sample.x).ravel()
 
 
+def row_scores(family: Family, sample: Sample, coefficients: Vector) -> Vector:
+    """Each row's part of the gradient."""
+    at = _pointwise(family, sample, predictors(sample.x, coefficients))
+    return np.hstack([residual[:, None] * sample.x for residual in at.residual])
+
+
 def derivatives(
     family: Family, sample: Sample, coefficients: Vector, offset: Vector | float = 0.0
 ) -> Derivatives:

@@ -6,6 +6,7 @@ from math import inf, nan
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from wardfed_client.contract import Keys
 from wardfed_client.tables.blocks import Blocks, symmetric, upper
 from wardfed_client.tables.fits import Fit
 from wardfed_client.tables.plan import Plan
@@ -58,7 +59,13 @@ def in_original_units(plan: Plan, coefficients: Vector, with_intercept: bool) ->
 
 
 def inference_sums(
-    plan: Plan, fit: Fit, centre: Vector, weight: float, inverse: Vector, hospital: str
+    plan: Plan,
+    fit: Fit,
+    centre: Vector,
+    weight: float,
+    inverse: Vector,
+    hospital: str,
+    patients: Keys | None,
 ) -> Blocks:
     """`inverse` is that of the last round's pooled Hessian.
 
@@ -78,6 +85,14 @@ def inference_sums(
         if _hides_a_patient(plan, fit):
             slots[plan.hospitals.index(hospital)] = own_intercepts(plan, fit, centre, inverse)
         blocks["intercepts"] = slots
+    if plan.is_by_patient:
+        scores = weight * fit.row_scores(coefficients, plain)
+        if patients is not None:
+            order = np.argsort(patients, kind="stable")
+            scores = np.add.reduceat(
+                scores[order], np.unique(patients[order], return_index=True)[1]
+            )
+        blocks["by patient"] = upper(scores.T @ scores)
     return blocks
 
 
@@ -145,8 +160,13 @@ def _variances(plan: Plan, sums: Blocks | None, has_inverse: bool) -> Vector:
             correction = clusters / (clusters - 1) * (rows - 1) / max(1, _spare_rows(plan))
         return correction * sums["clustered"] * np.square(_units(plan))
     matrix = to_original(plan, plan.has_intercept)
-    covariance = matrix @ sweep(symmetric(sums["hessian"])).inverse @ matrix.T
-    return _dispersion(plan, sums) * covariance.diagonal()
+    bread = matrix @ sweep(symmetric(sums["hessian"])).inverse
+    if not plan.is_by_patient:
+        return _dispersion(plan, sums) * (bread @ matrix.T).diagonal()
+    correction = 1.0 if plan.model.kind == "cox" else plan.patients / (plan.patients - 1)
+    if plan.model.kind == "linear":  # as R's sandwich and survival correct
+        correction *= (plan.rows - 1) / max(1, _spare_rows(plan))
+    return correction * (bread @ symmetric(sums["by patient"]) @ bread.T).diagonal()
 
 
 def _dispersion(plan: Plan, sums: Blocks | None) -> float:
@@ -172,5 +192,5 @@ def _degrees(plan: Plan) -> float:
 
 
 def _hides_a_patient(plan: Plan, fit: Fit) -> bool:
-    least = plan.data.smallest_count
+    least = plan.smallest_rows
     return len(fit.sample) >= 2 * least and rarest_outcome(plan, fit) >= least

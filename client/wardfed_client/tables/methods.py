@@ -76,6 +76,11 @@ def _errors(plan: Plan) -> str:
             "Standard errors are clustered by hospital, with 95% intervals and two-sided p-values "
             f"from Student's t on {len(plan.hospitals) - 1} degrees of freedom."
         )
+    if plan.is_by_patient:
+        return (
+            f"The rows were of {plan.patients:,} patients, so standard errors are clustered by "
+            "patient (the sandwich estimator), with 95% intervals and two-sided p-values."
+        )
     if plan.study.training.weighting == "uniform":
         return "Under equal weights only clustered standard errors are valid, so none are given."
     source = "Student's t" if plan.model.kind == "linear" else "the normal distribution (Wald)"

@@ -5,6 +5,7 @@ from math import inf, log
 
 import numpy as np
 
+from wardfed_client import repeats
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.glm import Family, Sample
 from wardfed_client.tables.rows import Rows
@@ -34,6 +35,14 @@ class Plan:
         return int(self.latest["rows"][0])
 
     @property
+    def patients(self) -> int:
+        return self.rows - int(self.latest["repeats"][0])
+
+    @property
+    def smallest_rows(self) -> int:
+        return repeats.smallest_rows(self.latest, self.data.smallest_count)
+
+    @property
     def has_intercept(self) -> bool:
         """One that all hospitals share."""
         return self.model.kind != "cox" and not self.model.hospital_intercepts
@@ -41,6 +50,11 @@ class Plan:
     @property
     def is_clustered(self) -> bool:
         return self.model.standard_errors == "clustered"
+
+    @property
+    def is_by_patient(self) -> bool:
+        """Whether errors are clustered by patient. Hospitals, as clusters, hold whole patients."""
+        return self.patients < self.rows and not self.is_clustered
 
     @property
     def family(self) -> Family:

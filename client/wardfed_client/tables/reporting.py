@@ -54,9 +54,10 @@ def write_report(folder: Path, findings: Findings) -> None:
         Section("Methods", [methods_paragraph(plan, outcome)]),
         *_private_section(findings),
     ]
+    rows = f"{plan.rows:,} rows of " * (plan.patients < plan.rows)
     summary = (
-        f"{_TITLES[plan.model.kind]} regression of {plan.data.label}, on {plan.rows:,} patients "
-        f"of {len(outcome.hospitals)} hospitals. {_contrast(plan)}"
+        f"{_TITLES[plan.model.kind]} regression of {plan.data.label}, on {rows}{plan.patients:,} "
+        f"patients of {len(outcome.hospitals)} hospitals. {_contrast(plan)}"
     ).strip()
     report = Report(plan.study.name, summary, _warnings(findings), sections)
     (folder / "report.html").write_text(render(report), "utf-8")
@@ -150,7 +151,7 @@ def _coefficient_section(findings: Findings) -> Section:
         )
     note = f"{_contrast(plan)} The same table is in coefficients.csv, unrounded.".strip()
     if plan.model.hospital_intercepts:
-        least = plan.data.smallest_count
+        least = plan.smallest_rows
         note += (
             f" A hospital shares its intercept only if it has {2 * least} patients, and {least} "
             "with each outcome. The intercepts' errors are never clustered."
@@ -160,7 +161,7 @@ def _coefficient_section(findings: Findings) -> Section:
 
 
 def _performance_section(plan: Plan, sums: Blocks, edges: Vector) -> Section:
-    found, least = figures(plan, sums), plan.data.smallest_count
+    found, least = figures(plan, sums), plan.smallest_rows
     rows = found.pop("evaluated_rows")
     lead = f"On the {rows:,.0f} training rows, so these figures are optimistic."
     if plan.data.holdout:

@@ -8,7 +8,14 @@ import numpy as np
 
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.rows import Mask, Rows
-from wardfed_client.tables.summary import Grouping, groupings, mean_and_variance, two_codes, unusual
+from wardfed_client.tables.summary import (
+    Grouping,
+    groupings,
+    mean_and_variance,
+    patient_counts,
+    two_codes,
+    unusual,
+)
 from wardfed_client.tables.terms import Term
 from wardfed_common.errors import StudyError
 from wardfed_common.fixed_point import Vector
@@ -30,10 +37,10 @@ def hiding_rows(terms: tuple[Term, ...]) -> int:
 
 def check_counts(total: Blocks, data: Data, model: Model) -> None:
     rows = total["rows"][0]
-    if rows < FEWEST_ROWS:
+    if _patients(total)[0] < FEWEST_ROWS:
         raise StudyError("the hospitals together have too few rows to hide a patient")
     for grouping in groupings(data, model):
-        for name, count in zip(grouping.names, total[grouping.key][0], strict=True):
+        for name, count in zip(grouping.names, patient_counts(total, grouping.key)[0], strict=True):
             if count == 0:
                 raise StudyError(f"no complete row has {name}: {_remedy(grouping, data)}")
             if count < data.smallest_count:
@@ -52,7 +59,7 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
     for column in amounts:
         counts = two_codes(total[f"moments {column}"], rows)
         if column in data.numeric:
-            counts = np.append(counts, total[f"unusual {column}"][0])
+            counts = np.append(counts, patient_counts(total, f"unusual {column}")[0])
         if (counts < data.smallest_count).any():
             raise StudyError(
                 f"{column} is the same for all but a few patients, and the fit would expose their "
@@ -77,10 +84,10 @@ def lone_patient(sums: Blocks, data: Data, model: Model, with_label: bool) -> st
     if data.smallest_count == 1:
         return None
     for grouping in groupings(data, model):
-        counts = sums[grouping.key][0]
+        counts = patient_counts(sums, grouping.key)[0]
         if (with_label or grouping.columns != (data.label,)) and (counts == 1).any():
             return grouping.names[int((counts == 1).argmax())]
-    lone = (column for column in data.numeric if (sums[f"unusual {column}"][0] == 1).any())
+    lone = (c for c in data.numeric if (patient_counts(sums, f"unusual {c}")[0] == 1).any())
     return next((f"an unusual {column}" for column in lone), None)
 
 
@@ -89,7 +96,7 @@ def check_others(
 ) -> None:
     """A hospital can take its own part from every total, so the rest must hide a patient too."""
     others = {name: total[name] - own[name] for name in total}
-    rows, held = others["rows"][:2]
+    rows, held = _patients(others)
     if rows < hiding_rows(terms) or (data.holdout and min(held, rows - held) < FEWEST_ROWS):
         raise StudyError(
             "one hospital has so much of the data that the others' rows, or their holdout, are too "
@@ -108,11 +115,11 @@ def check_holdout(
     if not data.holdout:
         return
     advice = "move data.holdout towards 0.5, or set it to 0"
-    if data.classes and _is_rare(first[f"levels {data.label}"], data).any():
+    if data.classes and _is_rare(first, f"levels {data.label}", data).any():
         raise StudyError(f"a class of {data.label} is too rare to be split by a holdout: {advice}")
     keys = [*(g.key for g in groupings(data, model)), *(f"unusual {c}" for c in data.numeric)]
-    kept_in = sum(latest[key][1, _is_rare(first[key], data)].sum() for key in keys)
-    rows, held = latest["rows"][:2]
+    kept_in = sum(latest[key][1, _is_rare(first, key, data)].sum() for key in keys)
+    rows, held = _patients(latest)
     if min(held - kept_in, rows - held) < hiding_rows(terms):
         raise StudyError(
             f"the holdout leaves too few rows on one side to hide a patient in this model: {advice}"
@@ -124,13 +131,20 @@ def without_rare_levels(held: Mask, rows: Rows, first: Blocks, data: Data, model
     if not data.holdout:
         return held
     for grouping in groupings(data, model):
-        held = held & ~_is_rare(first[grouping.key], data)[grouping.groups(rows.columns)]
+        held = held & ~_is_rare(first, grouping.key, data)[grouping.groups(rows.columns)]
     for column in data.numeric:
-        for index in np.flatnonzero(_is_rare(first[f"unusual {column}"], data)):
+        for index in np.flatnonzero(_is_rare(first, f"unusual {column}", data)):
             held = held & ~unusual(rows, column)[index]
+    if rows.patients is not None:
+        held = ~np.isin(rows.patients, rows.patients[~held])
     return held
 
 
-def _is_rare(counts: Vector, data: Data) -> Mask:
-    everyone, held = counts
+def _patients(total: Blocks) -> Vector:
+    """All of them, and the held-out ones."""
+    return total["rows"][:2] - total["repeats"]
+
+
+def _is_rare(total: Blocks, key: str, data: Data) -> Mask:
+    everyone, held = patient_counts(total, key)
     return np.asarray(np.minimum(held, everyone - held) < data.smallest_count)

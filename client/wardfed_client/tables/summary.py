@@ -4,13 +4,14 @@ It has no products of a level with a number. Those would show the record of a le
 before anyone could know that the level is rare.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client import repeats
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.rows import Columns, Mask, Rows
 from wardfed_client.tables.terms import Factor, Term
@@ -74,7 +75,37 @@ def summarise(rows: Rows, held: Mask, data: Data, model: Model) -> Blocks:
         groups, size = grouping.groups(rows.columns), len(grouping.names)
         counts = [np.bincount(part, minlength=size) for part in (groups, groups[held])]
         blocks[grouping.key] = np.array(counts, dtype=float)
+    return blocks | _repeats(rows, held, data, model)
+
+
+def _repeats(rows: Rows, held: Mask, data: Data, model: Model) -> dict[str, Vector]:
+    """A group's repeated rows are given only where it has so few patients that they matter.
+
+    Given everywhere, they would show every level of a hospital's only patient with two rows.
+    """
+    patients = np.zeros(0, np.uint64) if rows.patients is None else rows.patients
+    blocks = repeats.sums(patients, held[: len(patients)])
+    has_any, enough = blocks["repeats"][0] > 0, max(data.smallest_count, 2)
+
+    def among(group: Mask) -> int:
+        count = len(np.unique(patients[group]))
+        return int(group.sum()) - count if count < enough else 0
+
+    def add(key: str, size: int, groups: Iterable[Mask]) -> None:
+        found = [[among(group), among(group & held)] for group in groups] if has_any else []
+        blocks[f"repeats {key}"] = np.array(found or np.zeros((size, 2)), float).T
+
+    for column in data.numeric:
+        add(f"unusual {column}", 2, (rows.columns[column] != value for value in (0, 1)))
+    for grouping in groupings(data, model):
+        size = len(grouping.names)
+        add(grouping.key, size, (grouping.groups(rows.columns) == k for k in range(size)))
     return blocks
+
+
+def patient_counts(total: Blocks, key: str) -> Vector:
+    """Of all rows and of the held-out ones, by group. Exact where they are few."""
+    return total[key] - total[f"repeats {key}"]
 
 
 def unusual(rows: Rows, column: str) -> tuple[Mask, Mask]:

@@ -37,7 +37,7 @@ def time_grid(plan: Plan) -> Vector:
     mean, variance = mean_and_variance(plan.first, str(data.time))
     end = mean + 2 * sqrt(variance) or 1.0
     events = level_counts(plan.first, data.label)[1] / len(group_names(plan))
-    step = round_step(end / min(_MOST_INTERVALS, max(2, events // (2 * data.smallest_count))))
+    step = round_step(end / min(_MOST_INTERVALS, max(2, events // (2 * plan.smallest_rows))))
     return step * np.arange(1.0, ceil(end / step) + 1)
 
 

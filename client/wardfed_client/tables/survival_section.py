@@ -14,7 +14,7 @@ from wardfed_common.fixed_point import Vector
 
 
 def survival_section(plan: Plan, sums: Blocks) -> Section:
-    least, times = plan.data.smallest_count, np.concatenate([[0.0], survival.time_grid(plan)])
+    least, times = plan.smallest_rows, np.concatenate([[0.0], survival.time_grid(plan)])
     names, curves, columns = survival.group_names(plan), [], []
     for name, exits in zip(names, sums["exits"], strict=True):
         estimate, at_risk = survival.kaplan_meier(exits)
@@ -54,7 +54,7 @@ def _cuts(exits: Vector, plan: Plan, sums: Blocks, name: str) -> list[int]:
     late = events - exits[1].sum()
     exits = exits.copy()
     exits[:, -1] += [-late, late]
-    return safe_cuts(exits, data.smallest_count)[:-1]
+    return safe_cuts(exits, plan.smallest_rows)[:-1]
 
 
 def _proportional_hazards(plan: Plan, sums: Blocks) -> list[Table]:

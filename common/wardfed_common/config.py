@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, TypeVar
 
+import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -41,6 +42,14 @@ def parse_settings(table: object, kind: type[S], source: str) -> S:
     except ValidationError as error:
         problems = "; ".join(_describe(problem) for problem in error.errors())
         raise WardfedError(f"{source}: {problems}") from None
+
+
+def toml_text(text: str) -> str:
+    return tomli_w.dumps({"v": text}).removeprefix("v = ").strip()
+
+
+def toml_key(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
 
 
 def _describe(problem: ErrorDetails) -> str:

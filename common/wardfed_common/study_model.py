@@ -19,11 +19,13 @@ MOST_COEFFICIENTS = 1000  # a round seals half the square of this
 EVERY_COLUMN = "*"
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,18}([.,]\d{0,9}0*)?|[.,]\d{1,9})(e[+-]\d\d)?", re.ASCII)
+_LEADING_ZEROS = re.compile(r"0+(?=\d)", re.ASCII)
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
 
 
 def folded(name: str) -> str:
     """What is left of a name when case and padding do not count."""
-    text = unicodedata.normalize("NFKC", name).replace("\u200b", "").replace("\ufeff", "")
+    text = unicodedata.normalize("NFKC", name).translate(_INVISIBLE)
     return " ".join(text.casefold().split())
 
 
@@ -35,9 +37,18 @@ def folded_code(code: str) -> str:
     return text
 
 
+def exact_code(code: str) -> str:
+    """The same but for leading zeros, since 01882 and 1882 are two diseases."""
+    zeros = _LEADING_ZEROS.match(text := folded(code))
+    return zeros[0] + folded_code(text[zeros.end() :]) if zeros else folded_code(text)
+
+
 Code = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
 Codes = Annotated[
     tuple[Code, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float) else v)
+]
+Numbers = Annotated[
+    tuple[float, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float) else v)
 ]
 Levels = Annotated[
     Annotated[tuple[Code, ...], Tag("<list>")] | Annotated[dict[str, Codes], Tag("<table>")],
@@ -65,6 +76,11 @@ class Condition(Settings):
     def tests(self) -> dict[str, float | tuple[str, ...]]:
         return self.model_dump(exclude={"column"}, exclude_none=True)
 
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The tests that compare with a number."""
+        return {test: bound for test, bound in self.tests.items() if not isinstance(bound, tuple)}
+
     @model_validator(mode="after")
     def _tests_something(self) -> Self:
         if not self.tests:
@@ -85,6 +101,13 @@ class Data(Settings):
     columns: tuple[str, ...] | None = None
     missing: Literal["refuse", "drop"] = "refuse"
     missing_codes: dict[str, Codes] = Field(default_factory=dict)
+    measured: dict[str, Numbers] = Field(default_factory=dict)
+    """Values that look like placeholders, and are not."""
+    allowed: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    beyond_limit: dict[str, Literal["limit", "half", "root-two", "zero"]] = Field(
+        default_factory=dict
+    )
+    """What a cell such as <0.5 stands for."""
     differs: tuple[str, ...] = ()
     keep: tuple[Condition, ...] = ()
     holdout: float = Field(0.0, ge=0, lt=1)
@@ -92,6 +115,7 @@ class Data(Settings):
     time_grid: tuple[Annotated[float, Field(gt=0)], ...] = Field((), max_length=200)
     smallest_count: int = Field(5, ge=1)
     patient: str | None = None
+    """A table's is found by its name unless it is given. With "", each row is a patient."""
     file: str = "file"
     size: tuple[Extent, ...] = Field((), max_length=2)
     channels: Literal[1, 3] | None = None
@@ -114,6 +138,30 @@ class Data(Settings):
         """Of every column that holds codes, the label included."""
         return ({self.label: self.classes} if self.classes else {}) | self.categorical
 
+    @property
+    def amounts(self) -> tuple[str, ...]:
+        """The columns that are read as numbers, for the model or for `keep`."""
+        compared = (condition.column for condition in self.keep if condition.bounds)
+        return (*dict.fromkeys([*(c for c in self.used if c not in self.levels), *compared]),)
+
+    @model_validator(mode="after")
+    def _numbers_agree(self) -> Self:
+        for setting, known in {
+            "measured": self.amounts,
+            "allowed": self.amounts,
+            "beyond_limit": (*self.amounts, EVERY_COLUMN),
+        }.items():
+            if unknown := set(getattr(self, setting)) - set(known):
+                raise ValueError(f"{setting} names {min(unknown)!r}, which is no column of numbers")
+        for column, (low, high) in self.allowed.items():
+            if low >= high:
+                raise ValueError(f"allowed: give the lowest {column!r} and then the highest")
+        for column, values in self.measured.items():
+            missing = map(folded_code, self.missing_codes.get(column, ()))
+            if both := {folded_code(repr(value)) for value in values}.intersection(missing):
+                raise ValueError(f"{column!r} = {min(both)} is under measured and missing_codes")
+        return self
+
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
         _once(map(folded, self.used), "the column {!r} is used twice")
@@ -121,7 +169,7 @@ class Data(Settings):
         for column, levels in self.levels.items():
             if len(levels) < 2 or not all(codes_of(levels)):
                 raise ValueError(f"{column!r} needs two or more levels, each with a code")
-            codes = [folded_code(code) for group in codes_of(levels) for code in group]
+            codes = [exact_code(code) for group in codes_of(levels) for code in group]
             _once(codes, "the code {!r} is listed twice for one column")
         known = {*self.used, *(condition.column for condition in self.keep), EVERY_COLUMN}
         _once(map(folded, known), "the column {!r} is spelt in two ways")
@@ -129,6 +177,8 @@ class Data(Settings):
             raise ValueError(f"missing_codes names {min(unknown)!r}, which the study does not use")
         if self.features and (unknown := set(self.differs) - set(self.used)):
             raise ValueError(f"differs names {min(unknown)!r}, which the study does not use")
+        if self.features and self.patient and folded(self.patient) in map(folded, self.used):
+            raise ValueError("data.patient cannot also be the label or a feature")
         if self.split_by is not None and self.split_by not in self.levels:
             raise ValueError("split_by must name a categorical column, or a label with classes")
         if any(a >= b for a, b in pairwise(self.time_grid)):
@@ -149,7 +199,8 @@ class Model(Settings):
 
 
 _FOR_EXAMPLES = ("file", "size", "channels", "leads", "sampling_rate", "window", "scaling")
-_FOR_NETWORKS = ("patient", *_FOR_EXAMPLES, "layers", "augment", "weights")
+_FOR_TABLES = ("keep", "measured", "allowed", "beyond_limit")
+_FOR_NETWORKS = (*_FOR_EXAMPLES, "layers", "augment", "weights")
 _FOR_REGRESSIONS = (
     *("time", "exposure", "split_by", "time_grid"),
     *("interactions", "hospital_intercepts", "standard_errors"),
@@ -189,13 +240,11 @@ def _check_network(data: Data, model: Model) -> None:
         raise ValueError("data.window is the lowest value and then the highest")
     _once(map(folded, data.leads), "data.leads lists {!r} twice")
     if not data.features:
-        _refuse(data, model, ["keep"], "images or signals")
+        _refuse(data, model, _FOR_TABLES, "images or signals")
     elif model.kind == "cnn":
         raise ValueError('data.numeric and data.categorical go with kind = "mlp", not "cnn"')
     elif not data.label:
         raise ValueError("data.label: it is required")
-    elif data.patient in data.used:
-        raise ValueError("data.patient cannot also be the label or a feature")
     else:
         _refuse(data, model, _FOR_EXAMPLES, "data.numeric or data.categorical")
 

@@ -4,16 +4,20 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import tomli_w
 from numpy.typing import NDArray
 
 from wardfed_client.networks import arrays, listing, patients
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.signal_table import FIRST_COLUMN, whole_table
+from wardfed_client.tables.files import Table
+from wardfed_client.tables.labelled_files import write_labelled
+from wardfed_client.tables.patients import patient_place
 from wardfed_common.bfv import HOSPITAL_LIMIT
 from wardfed_common.config import parse_settings
 from wardfed_common.errors import WardfedError
@@ -49,6 +53,8 @@ class _Source:
     write: Callable[[Indices, Path], None]
     """To a path that has no suffix yet."""
     files: Sequence[Path] = ()
+    patient: str | None = None
+    """The column whose name says that it identifies patients."""
 
 
 def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str, int]:
@@ -104,6 +110,11 @@ def _at_random(source: _Source, deal: Deal) -> dict[str, Indices]:
         known = [*map(code, _complete(source, deal.patient))]
     else:
         known = patients.in_headers(source.files)
+    if deal.patient is None and source.patient and not known:
+        named = [code(text) or f"\0{row}" for row, text in enumerate(source.column(source.patient))]
+        if count <= len({*named}) < len(named):
+            log.info(f"the rows of one {source.patient} go to one hospital")
+            known = named
     _, firsts, patient = np.unique(
         known or range(source.count), return_index=True, return_inverse=True
     )
@@ -206,14 +217,24 @@ def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
     def write(indices: Indices, stem: Path) -> None:
         if named:
             copy(indices, stem)
-        table.cells[indices].write_csv(
-            stem / "labels.csv" if named else f"{stem}.csv",
-            include_header=has_header,
-            separator=table.separator or ",",
-        )
+        _write_rows(table, indices, stem / "labels" if named else stem, has_header)
 
     label = listing.LABEL if has_header else FIRST_COLUMN
-    return _Source(len(table.rows), lambda name: listing.texts_of(table, name), label, write, named)
+    place = patient_place(table.cells.columns)
+    patient = None if place is None else table.cells.columns[place]
+    return _Source(len(table.rows), partial(listing.texts_of, table), label, write, named, patient)
+
+
+def _write_rows(table: Table, indices: Indices, stem: Path, has_header: bool) -> None:
+    """As CSV, unless that would lose value labels or cannot hold a column."""
+    cells = table.cells[indices]
+    if any(table.labels.values()):
+        write_labelled(cells, table.labels, stem, is_stata=table.path.suffix.lower() == ".dta")
+    elif any(k.is_nested() or k in (pl.Binary, pl.Duration) for k in cells.dtypes):
+        cells.write_parquet(f"{stem}.parquet")
+    else:
+        separator = table.separator.strip(" ") or ","
+        cells.write_csv(f"{stem}.csv", include_header=has_header, separator=separator)
 
 
 def _copier(files: Sequence[Path], origin: Path) -> Callable[[Indices, Path], None]:

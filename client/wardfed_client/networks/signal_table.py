@@ -3,15 +3,15 @@
 import csv
 import re
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.tables.cells import ALWAYS_MISSING, read_numbers
-from wardfed_client.tables.files import PARQUET, WORKBOOKS, Table, read_table
-from wardfed_client.tables.headers import HEADER_WITHIN
+from wardfed_client.tables.files import LABELLED, PARQUET, WORKBOOKS, Table, read_table
+from wardfed_client.tables.own_names import OwnNames
+from wardfed_client.tables.text_files import as_utf8, top_lines
 from wardfed_common.errors import WardfedError
 from wardfed_common.study_model import folded, folded_code
 
@@ -19,35 +19,42 @@ FIRST_COLUMN = "1"
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|nan|NaN|NA|\?|")
 _PLACE = re.compile(r"\d+(?:[.,]\d+)?")
-_LONGEST_LINE = 1 << 17  # the csv module's limit on one field
+_TOP = 1 << 20  # bytes that hold the first row
 
 
 def whole_table(
-    path: Path, label: str, columns: Sequence[str] | None = None, sheet: str | None = None
+    path: Path,
+    label: str,
+    columns: Sequence[str] | None = None,
+    sheet: str | None = None,
+    *,
+    own: OwnNames | None = None,
+    private: bool = False,
 ) -> tuple[Table, bool]:
     """Every column, and whether they have names. Those of a file with no header count from 1."""
-    first = [] if columns else _first_row(path, sheet)
+    first = [] if columns else _first_row(path, sheet, own)
     is_bare = _is_data(first, label)
     if is_bare:
         columns = [str(place + 1) for place in range(len(first))]
-    table = read_table(path, None, columns, sheet)
+    table = read_table(path, None, columns, sheet, own=own, private=private)
     if not len(table.rows):
         raise WardfedError(f"{path} has a header and no rows")
     return table, not is_bare
 
 
-def _first_row(path: Path, sheet: str | None) -> list[str]:
+def _first_row(path: Path, sheet: str | None, own: OwnNames | None) -> list[str]:
     """Below any title. `read_table` would take it for names, and refuse two equal samples."""
-    if path.suffix.lower() in PARQUET:
+    if path.suffix.lower() in (*PARQUET, *LABELLED):
         return []
     if path.suffix.lower() in WORKBOOKS:
-        return read_table(path, None, None, sheet).cells.columns
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for line in islice(iter(lambda: file.readline(_LONGEST_LINE), ""), HEADER_WITHIN):
-            separator = next((mark for mark in "\t;|" if mark in line), ",")
-            row = [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
-            if any(row[1:]):
-                return row
+        return read_table(path, None, None, sheet, own=own).cells.columns
+    with path.open("rb") as file:
+        top, _ = as_utf8(file.read(_TOP))
+    for line in top_lines(top):
+        separator = next((mark for mark in "\t;|" if mark in line), ",")
+        row = [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
+        if any(row[1:]):
+            return row
     return []
 
 

@@ -2,8 +2,9 @@
 
 Data flows one way:
 
-    headers  →  text_files, workbooks  →  files, totals  →  cells, own_names, codes
-    →  conditions  →  rows  →  terms, summary, safeguards  →  plan
+    own_names, headers  →  text_files, workbooks, labelled_files  →  files, totals
+    →  cells, codes  →  levels, amounts, placeholders  →  conditions, patients
+    →  rows  →  terms, summary, safeguards  →  plan
     →  glm, cox  →  fits  →  newton  →  scores, survival, inference  →  evaluation
     →  model_file, reporting
 

@@ -1,54 +1,33 @@
-"""Turns a column of cells into numbers or levels. NaN stands for a missing value in both."""
+"""Turns a column of cells into numbers. NaN stands for a missing value."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from math import nan
+from string import ascii_lowercase
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from wardfed_client.tables.files import WORKBOOKS, Table
+from wardfed_client.tables.sheet_marks import UNCALCULATED
+from wardfed_common.config import toml_key
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import folded_code
 
-ALWAYS_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "NULL")
+ALWAYS_MISSING = (
+    *("", "NA", "N/A", "#N/A", "NaN", "NULL"),
+    *("#NULL!", ".", "._", *(f".{letter}" for letter in ascii_lowercase)),  # SPSS, SAS and Stata
+)
+SHEET_ERROR = re.compile(r"#[^\W\d][\w/]+[!?]")
+BEYOND_LIMIT = r"^\s*([<>]=?|[≤≥])\s*([-−+]?[.,]?\d)"
 TRUTHS = {"false": "0", "true": "1"}
 LARGEST_NUMBER = 1e100
 
 _SAMPLE = 1000  # rows that usually show which decimal mark a column uses
 _OTHER_MARK = {".": ",", ",": "."}
 _THOUSANDS_OR_DECIMAL = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
-
-
-def read_codes(table: Table, column: str, meaning: Callable[[str], float | None]) -> Vector:
-    """Looks up each distinct cell once. A cell that has no meaning becomes infinity."""
-    cells = _text(table, column).fill_null("")
-    distinct = cells.unique()
-    meanings = [np.inf if (m := meaning(folded_code(cell))) is None else m for cell in distinct]
-    places = cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
-    return np.asarray(np.array(meanings, dtype=float)[places])
-
-
-def read_levels(
-    table: Table,
-    column: str,
-    codes: Mapping[str, int],
-    missing: Collection[str],
-    spelt: Sequence[str],
-) -> Vector:
-    """The place of each cell's level in the study's list. `spelt` are the codes to show."""
-    meanings: dict[str, float] = {**dict.fromkeys(missing, nan), **codes}
-    levels = read_codes(table, column, meanings.get)
-    if (unknown := np.isinf(levels)).any():
-        index = int(unknown.argmax())
-        raise table.fault(
-            column,
-            index,
-            f"{_shown(table, column, index)} is none of the codes {', '.join(map(repr, spelt))}"
-            f"{_likewise(int(unknown.sum()))}. Correct it, or list it as a level's code or under "
-            "missing_codes: in the study if every hospital uses it, or else in this hospital's "
-            "columns file",
-        )
-    return levels
 
 
 def read_numbers(
@@ -61,9 +40,7 @@ def read_numbers(
 
     One may settle another's decimal mark, and so may the columns `beside` them.
     """
-    texts = {
-        c: _text(table, c) for c in (*missing, *beside) if not table.cells[c].dtype.is_numeric()
-    }
+    texts = {c: table.text(c) for c in (*missing, *beside) if not table.cells[c].dtype.is_numeric()}
     samples = {c: _tidy(cells.head(_SAMPLE), missing.get(c, ())) for c, cells in texts.items()}
     marks = {column: _marks_shown(cells) for column, cells in samples.items()}
     numbers = {c: _at_once(table, c, missing[c], marks, decimal) for c in missing}
@@ -77,12 +54,13 @@ def read_numbers(
             if shown == {"."} and not decimal and _has_only_typed_commas(table, doubtful[column]):
                 shown = set()
             values = _parse(table, column, doubtful[column], shown)
+        if table.is_private and not decimal and column in texts:
+            _check_unaided(table, column, _tidy(texts[column], codes), values)
         coded = pl.Series(list(codes), dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
         for code in coded.drop_nans():
             values = np.where(values == as_stored(table, column, code), nan, values)
         if (huge := (values > LARGEST_NUMBER) | (values < -LARGEST_NUMBER)).any():
-            index = int(huge.argmax())
-            raise table.fault(column, index, f"{_shown(table, column, index)} is too large")
+            raise unreadable(table, column, huge, "is too large", "Correct it")
         columns[column] = values
     return columns
 
@@ -92,6 +70,18 @@ def as_stored(table: Table, column: str, number: float) -> float:
     if table.cells[column].dtype == pl.Float32:
         return float(pl.Series([number], dtype=pl.Float32).item())
     return number
+
+
+def unreadable(
+    table: Table, column: str, rows: NDArray[np.bool_], problem: str, remedy: str
+) -> WardfedError:
+    """Names the first of the `rows`."""
+    cell = table.text(column)[index := int(rows.argmax())] or ""
+    others = f" (the first of {rows.sum():,} such rows)" if rows.sum() > 1 else ""
+    if cell == UNCALCULATED:
+        problem = "its formula has no stored value"
+        return table.fault(column, index, f"{problem}{others}. Open it in Excel, and save it again")
+    return table.fault(column, index, f"{cell[:60]!r} {problem}{others}. {remedy}")
 
 
 def _at_once(
@@ -106,7 +96,7 @@ def _at_once(
     if column not in marks:
         exact = cells.cast(pl.String) if cells.dtype.is_decimal() else cells
         return exact.cast(pl.Float64).to_numpy()
-    cells, shown = _text(table, column), {decimal} if decimal else marks[column]
+    cells, shown = table.text(column), {decimal} if decimal else marks[column]
     commas_elsewhere = any("," in others for others in marks.values())
     takes_points = shown == {"."} or not (shown or commas_elsewhere or table.separator.strip(","))
     if not takes_points and cells.str.contains(".", literal=True).any():
@@ -119,13 +109,6 @@ def _at_once(
         if not all(folded_code(cell) in missing for cell in failed):
             return None
     return numbers.to_numpy()
-
-
-def _text(table: Table, column: str) -> pl.Series:
-    cells = table.cells[column]
-    if len(cells) and (cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Duration)):
-        raise table.fault(column, 0, f"it holds {cells.dtype}, which is neither text nor a number")
-    return cells.cast(pl.String)
 
 
 def _tidy(cells: pl.Series, missing: Collection[str]) -> pl.Series:
@@ -155,14 +138,7 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
         unclear = cells.str.contains(_THOUSANDS_OR_DECIMAL).fill_null(False)
         if not marks and not _may_group_by_points(table, cells):
             unclear &= cells.str.contains(",", literal=True).fill_null(False)
-        if unclear.any():
-            index = int(unclear.to_numpy().argmax())
-            raise table.fault(
-                column,
-                index,
-                f"{cells[index]!r} may be a decimal or a number of thousands. Say which mark is "
-                'the decimal one, with decimal = "," or decimal = "." in a columns file',
-            )
+        _check_clear(table, column, unclear)
         text = cells.str.replace(",", ".", literal=True)
     else:
         (mark,) = marks
@@ -174,16 +150,37 @@ def _parse(table: Table, column: str, cells: pl.Series, marks: set[str]) -> Vect
         text = text.str.replace(mark, ".", literal=True)
     numbers = text.cast(pl.Float64, strict=False)
     numbers = numbers.fill_null(cells.cast(pl.Float64, strict=False))  # 2.5 among decimal commas
-    if (unreadable := (numbers.is_null() & cells.is_not_null()).to_numpy()).any():
-        index = int(unreadable.argmax())
-        raise table.fault(
-            column,
-            index,
-            f"{_shown(table, column, index)} is not a number{_likewise(int(unreadable.sum()))}. "
+    if (failed := numbers.is_null() & cells.is_not_null()).any():
+        remedy = (
             "Correct it or, if it means that the value is missing, list it under missing_codes, "
-            "in the study or in this hospital's columns file",
+            "in the study or in this hospital's columns file"
         )
+        if cells.filter(failed).head(1).str.contains(BEYOND_LIMIT).all():
+            remedy = (
+                "Agree in the study on what a result beyond a limit stands for, as with "
+                f'beyond_limit = {{ {toml_key(column)} = "half" }} under [data]'
+            )
+        raise unreadable(table, column, failed.to_numpy(), "is not a number", remedy)
     return numbers.to_numpy()
+
+
+def _check_unaided(table: Table, column: str, cells: pl.Series, values: Vector) -> None:
+    """Other cells may raise a doubt about 1.250, but only the separator may settle one."""
+    unusual = cells.str.contains("." if table.separator == ";" else ",", literal=True)
+    is_grouped = pl.Series(np.abs(values) >= 1000)
+    _check_clear(table, column, cells.str.contains(_THOUSANDS_OR_DECIMAL) & (unusual | is_grouped))
+
+
+def _check_clear(table: Table, column: str, unclear: pl.Series) -> None:
+    if unclear.any():
+        raise unreadable(
+            table,
+            column,
+            unclear.fill_null(False).to_numpy(),
+            "may be a decimal or a number of thousands",
+            'Say which mark is the decimal one, with decimal = "," or decimal = "." in a columns '
+            "file",
+        )
 
 
 def _has_only_typed_commas(table: Table, cells: pl.Series) -> bool:
@@ -200,11 +197,3 @@ def _may_group_by_points(table: Table, cells: pl.Series) -> bool:
     if table.separator in ("\t", "|"):
         return bool(cells.str.contains(r"^[+-]?[1-9]\d{0,2}$").any())
     return table.separator == ";"
-
-
-def _shown(table: Table, column: str, index: int) -> str:
-    return repr(str(table.cells[column][index])[:60])
-
-
-def _likewise(count: int) -> str:
-    return f" (the first of {count:,} such rows)" if count > 1 else ""

@@ -92,7 +92,9 @@ def read_table_cohort(site: Site) -> TableCohort:
     if data is None:
         raise WardfedError(f"a {model.kind} model needs a [data] section")
     _check_training(site.study)
-    rows = read_rows(site.data, data, model.kind, site.columns) if site.data else no_rows(data)
+    rows, private = no_rows(data), site.study.privacy is not None
+    if site.data:
+        rows = read_rows(site.data, data, model.kind, site.columns, training=True, private=private)
     if len(rows) * len(terms_of(data, model)) > MOST_CELLS:
         raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
     return TableCohort(site, data, rows, row_keys(rows))

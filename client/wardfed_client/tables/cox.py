@@ -11,6 +11,7 @@ from wardfed_client.tables.glm import Derivatives, Sample, weighted_square
 from wardfed_common.fixed_point import Vector
 
 _LOWEST = -600.0  # of a log risk, against the highest: its exp and the inverse stay finite
+_TIED_WITHIN = 2.0**-26  # the square root of a double's precision
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,15 @@ class _Risks:
     """Each row's expected number of events."""
     means: Vector
     """For each event, the risk-weighted mean of x among those at risk."""
+
+
+def with_near_ties_joined(times: Vector) -> Vector:
+    """Times that differ by rounding error take the earliest of them, as in R's `aeqSurv`."""
+    if not len(distinct := np.unique(times)):
+        return times
+    is_new = np.diff(distinct, prepend=-np.inf) > _TIED_WITHIN * max(1.0, distinct.mean())
+    firsts = distinct[is_new]
+    return times if is_new.all() else firsts[np.searchsorted(firsts, times, side="right") - 1]
 
 
 def derivatives(sample: Sample, coefficients: Vector) -> Derivatives:

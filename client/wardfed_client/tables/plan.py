@@ -6,6 +6,7 @@ from math import inf, log
 import numpy as np
 
 from wardfed_client.tables.blocks import Blocks
+from wardfed_client.tables.cox import with_near_ties_joined
 from wardfed_client.tables.glm import Family, Sample
 from wardfed_client.tables.rows import Rows
 from wardfed_client.tables.summary import Scaling, level_counts
@@ -88,5 +89,7 @@ class Plan:
             np.subtract(term.values(rows.columns), scaling.mean[place], out=column)
             column /= scaling.deviation[place]
         y = (rows.columns[self.data.label] - scaling.label_mean) / scaling.label_deviation
-        time = self.data.time or self.data.exposure
-        return Sample(x, y, rows.columns[time] if time else np.ones(len(rows)))
+        if self.data.time:
+            return Sample(x, y, with_near_ties_joined(rows.columns[self.data.time]))
+        exposure = self.data.exposure
+        return Sample(x, y, rows.columns[exposure] if exposure else np.ones(len(rows)))

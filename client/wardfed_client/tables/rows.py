@@ -1,22 +1,26 @@
 """A hospital's eligible rows: read, kept by the study's conditions, and complete."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
-from wardfed_client.tables.cells import read_levels, read_numbers
-from wardfed_client.tables.codes import level_codes, likely_missing_codes, missing_codes
+from wardfed_client.tables.amounts import check_allowed, check_measured, check_sums, read_amounts
+from wardfed_client.tables.codes import level_places, missing_codes
 from wardfed_client.tables.conditions import failing_rows
 from wardfed_client.tables.files import Table, read_table
+from wardfed_client.tables.headers import places_in
+from wardfed_client.tables.levels import read_levels
 from wardfed_client.tables.own_names import OwnNames, read_own_names
-from wardfed_client.tables.totals import summing_row
+from wardfed_client.tables.patients import Hashes, doubt_about, patient_hashes, patient_place
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
-from wardfed_common.study_model import Data, codes_of, folded, folded_code
+from wardfed_common.study_model import Data, codes_of, exact_code, folded
 
 Mask = NDArray[np.bool_]
 Columns = Mapping[str, Vector]
@@ -32,27 +36,52 @@ class Rows:
     """By the study's conditions."""
     dropped: int = 0
     """For a missing value."""
+    patients: Hashes | None = None
+    """Equal for the rows of one patient. None where no column identifies them."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def only(self, keep: Mask) -> "Rows":
-        if keep.all():
-            return self
-        return replace(self, columns={name: v[keep] for name, v in self.columns.items()})
+        return self if keep.all() else self.at(keep)
+
+    def at(self, places: Mask | NDArray[np.intp]) -> "Rows":
+        columns = {name: values[places] for name, values in self.columns.items()}
+        patients = None if self.patients is None else self.patients[places]
+        return replace(self, columns=columns, patients=patients)
 
 
 def no_rows(data: Data) -> Rows:
     return Rows(dict.fromkeys(data.used, np.zeros(0)), np.zeros(len(data.used)))
 
 
-def read_rows(path: Path, data: Data, kind: str, columns_file: Path | None) -> Rows:
+def read_rows(
+    path: Path,
+    data: Data,
+    kind: str,
+    columns_file: Path | None,
+    *,
+    training: bool = False,
+    private: bool = False,
+) -> Rows:
+    """Only for `training` must the file have the column that `data.patient` names.
+
+    If `private`, no patient's cell changes how another's is read.
+    """
     own = read_own_names(columns_file, data)
-    table = _open(path, (*data.used, *(condition.column for condition in data.keep)), data, own)
-    failed, undecided = failing_rows(table, data, own)
-    table = table.only(~failed)
-    columns = _values(table, data.used, data, own)
-    _check_amounts(table, columns, data)
+    names = (*data.used, *(condition.column for condition in data.keep))
+    patient = own.patient if data.patient is None else own.names.get(data.patient, data.patient)
+    taken = [own.names.get(name, name) for name in data.used]
+    finder = partial(_patient_place, path, patient, taken, training)
+    whole = _open(path, names, data, own, private, finder)
+    failed, undecided = failing_rows(whole, data)
+    table = whole.only(~failed)
+    columns = _values(table, data.used, data)
+    amounts = {name: values for name, values in columns.items() if name not in data.levels}
+    check_sums(whole, table, amounts)
+    check_allowed(table, amounts, data)
+    for name, values in amounts.items():
+        check_measured(table, name, values, data)
     _check_outcome(table, columns, data, kind)
     gaps = {column: np.isnan(values) for column, values in columns.items()}
     missing = np.array([np.count_nonzero(gap) for gap in gaps.values()], dtype=float)
@@ -77,7 +106,15 @@ def read_rows(path: Path, data: Data, kind: str, columns_file: Path | None) -> R
         raise WardfedError(f"{table.path} has no row that the study can use: {left_out}{cause}")
     if rows.excluded or rows.dropped:
         log.info("using %s rows; of the others, %s", f"{len(rows):,}", left_out)
-    return rows
+    if table.identifiers is None:
+        return rows
+    identifiers = table.identifiers.filter(pl.Series(~incomplete))
+    patients = patient_hashes(identifiers, rows.columns)
+    if patient is None:
+        if doubt := doubt_about(identifiers.name, patients, rows.columns.values()):
+            raise WardfedError(f"{table.path}: {doubt}")
+        log.info("the column %r is taken to identify patients", identifiers.name)
+    return replace(rows, patients=patients)
 
 
 def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
@@ -85,7 +122,13 @@ def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
     own = read_own_names(columns_file, data)
     names = (*data.features, *filter(None, [data.exposure]))
     table = _open(path, names, data, own)
-    columns = _values(table, names, data, own)
+    columns = _values(table, names, data)
+    check_allowed(table, columns, data)
+    for name in (name for name in names if name not in data.levels):
+        try:
+            check_measured(table, name, columns[name], data)
+        except WardfedError as doubt:  # one patient's prediction does not wait on the others' rows
+            log.warning("%s", doubt)
     if data.exposure and (negative := columns[data.exposure] < 0).any():
         raise table.fault(data.exposure, int(negative.argmax()), "an exposure cannot be negative")
     if len(gaps := np.flatnonzero(np.diff(table.rows) > 1)):
@@ -96,47 +139,45 @@ def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
     return columns
 
 
-def _open(path: Path, names: Sequence[str], data: Data, own: OwnNames) -> Table:
+def _patient_place(
+    path: Path, name: str | None, taken: Sequence[str], is_needed: bool, header: Sequence[str]
+) -> int | None:
+    if name is None:
+        return patient_place(header, taken)
+    if name and (is_needed or folded(name) in map(folded, header)):
+        return places_in(path, header, {name: name})[name]
+    return None
+
+
+def _open(
+    path: Path,
+    names: Sequence[str],
+    data: Data,
+    own: OwnNames,
+    private: bool = False,
+    patient: Callable[[Sequence[str]], int | None] = lambda header: None,
+) -> Table:
     # The study's list of columns is in the study's words; a hospital's list may be in its own.
     listed = own.columns or (data.columns and [own.names.get(name, name) for name in data.columns])
     wanted = {name: own.names.get(name, name) for name in names}
     in_file = [folded(name) for name in wanted.values()]
     if twice := [name for name in wanted.values() if in_file.count(folded(name)) > 1]:
         raise WardfedError(f"the column {twice[0]!r} would be read for two of the study's columns")
-    return read_table(path, wanted, listed, own.sheet)
+    return read_table(path, wanted, listed, own=own, private=private, patient=patient)
 
 
-def _values(table: Table, names: Sequence[str], data: Data, own: OwnNames) -> dict[str, Vector]:
-    missing = {name: missing_codes(name, data, own) for name in names}
-    numeric = {name: codes for name, codes in missing.items() if name not in data.levels}
-    numbers = read_numbers(table, numeric, own.decimal)
+def _values(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
+    numbers = read_amounts(table, [name for name in names if name not in data.levels], data)
     return {
-        name: numbers[name] if name in numbers else _levels(table, name, data, own, missing[name])
-        for name in names
+        name: numbers[name] if name in numbers else _levels(table, name, data) for name in names
     }
 
 
-def _levels(table: Table, column: str, data: Data, own: OwnNames, missing: set[str]) -> Vector:
-    codes = level_codes(column, data, own)
+def _levels(table: Table, column: str, data: Data) -> Vector:
+    codes = level_places(column, data, own := table.own)
     groups = (*codes_of(data.levels[column]), *own.levels.get(column, {}).values())
-    spelt = dict.fromkeys(code for group in groups for code in group if folded_code(code) in codes)
-    return read_levels(table, column, codes, missing, [*spelt])
-
-
-def _check_amounts(table: Table, columns: Columns, data: Data) -> None:
-    amounts = {name: values for name, values in columns.items() if name not in data.levels}
-    if (index := summing_row([*amounts.values()])) is not None:
-        raise WardfedError(
-            f"{table.path}, row {table.rows[index]}: it holds the sums of the other rows, and "
-            "would count as a patient. Delete it"
-        )
-    for name, values in amounts.items():
-        for code in likely_missing_codes(values):
-            log.warning(
-                "%s, column %r: %s is far from the other values, and is used as a number. If it "
-                "means that a value is missing, list it under missing_codes",
-                *(table.path, table.names[name], code),
-            )
+    spelt = dict.fromkeys(code for group in groups for code in group if exact_code(code) in codes)
+    return read_levels(table, column, codes, missing_codes(column, data, own), [*spelt])
 
 
 def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> None:

@@ -1,6 +1,6 @@
-"""Rows that sum up the patients' rows, and must not pass for one more patient."""
+"""Totals and notes under the patients' rows, which must not pass for more patients."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -23,10 +23,9 @@ def headed_totals(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[i
     """
     totals: list[int] = []
     below: list[int] = []
-    for row in map(int, rows[: -_LONGEST_FOOTER - 1 : -1]):
-        cells = {p: c for p, c in enumerate(body.row(row)) if c is not None and str(c).strip()}
-        place, cell = next(iter(cells.items()), (0, None))
-        word = folded(cell).rstrip(":") if isinstance(cell, str) and place not in used else ""
+    for row, cells in _last_rows(body, rows):
+        place, cell = next(iter(cells.items()), (0, ""))
+        word = folded(cell).rstrip(":") if place not in used else ""
         if word in _OPENINGS + _SEQUELS and (body.to_series(place) == cell).sum() == 1:
             below.append(row)
             if word in _OPENINGS:
@@ -34,6 +33,28 @@ def headed_totals(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[i
         elif len(cells) > 1:
             break
     return totals
+
+
+def notes_below(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[int]) -> list[int]:
+    """Of the last `rows`, those with words in one unused cell, set off by an empty row."""
+    notes: list[int] = []
+    below: list[int] = []
+    for row, cells in _last_rows(body, rows):
+        if len(cells) != 1 or min(cells) in used or " " not in cells[min(cells)]:
+            break
+        below.append(row)
+        if row - 1 not in rows[-_LONGEST_FOOTER - 1 :]:
+            notes = [*below]
+    return notes
+
+
+def _last_rows(body: pl.DataFrame, rows: NDArray[np.intp]) -> Iterator[tuple[int, dict[int, str]]]:
+    """From the bottom up, each with its filled cells. One that is not text becomes a dash."""
+    last = rows[: -_LONGEST_FOOTER - 1 : -1]
+    texts = pl.selectors.string(include_categorical=True) | pl.selectors.enum()
+    marked = pl.when((~texts).is_not_null()).then(pl.lit("-")).name.keep()
+    for row, cells in zip(last, body[last].with_columns(marked).rows(), strict=True):
+        yield int(row), {place: cell for place, cell in enumerate(cells) if (cell or "").strip()}
 
 
 def summing_row(columns: Sequence[Vector]) -> int | None:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from wardfed_client.tables.patients import patient_place
 from wardfed_common.fixed_point import Vector
 from wardfed_deploy.draft.columns import Column
 
@@ -19,6 +20,7 @@ _IDENTIFIER = re.compile(
     r"|[a-z]I[Dd]$"
     r"|^(Unnamed: 0|\.\.\.1)$"  # a row number, as pandas and readr name it
 )
+_VISIT = re.compile(rf"redcap_(event|repeat)\w+|a?visit({_NUMBER}|[\W_]*name)?", re.IGNORECASE)
 _CODE = re.compile(r"code$", re.IGNORECASE)
 _ROUNDINGS = (1, 2, 7, 10, 12)  # the steps at which people heap their measurements
 
@@ -29,7 +31,10 @@ def doubt(column: Column, label: Column, time: Column | None) -> str:
     numbers = column.values[~np.isnan(column.values)]
     if _SITE.fullmatch(column.name):
         return "looks like a site; model.hospital_intercepts allows for hospitals"
-    if _IDENTIFIER.search(column.name) or (is_numbering and _is_serial(numbers)):
+    if _VISIT.fullmatch(column.name):
+        return "looks like a visit, of which a patient may have several"
+    is_named = _IDENTIFIER.search(column.name) or patient_place([column.name]) is not None
+    if is_named or (is_numbering and _is_serial(numbers)):
         return "looks like an identifier"
     if is_numbering and (_CODE.search(column.name) or _is_jagged(numbers)):
         return "looks like codes, such as a site's, and not like amounts"

@@ -1,6 +1,6 @@
-"""Chooses the features and levels that enough complete rows have for a study to run."""
+"""Chooses the features that vary in enough complete rows for a study to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,42 +15,36 @@ SMALLEST_COUNT = Data().smallest_count
 @dataclass(frozen=True)
 class Features:
     columns: Sequence[Column]
-    levels: Mapping[str, tuple[str, ...]]
-    """Of each column that has levels, the common ones."""
     rows: Mask
-    """Those that are complete, and have common levels only."""
+    """Those that are complete."""
 
 
 def usable_features(columns: Sequence[Column], outcomes: Sequence[Column]) -> Features:
-    """Leaving out a rare level's rows can make another level rare, so it repeats until none is."""
     columns = list(columns)
-    rows = _complete([*outcomes, *columns])
     while True:
-        if flat := [column for column in columns if not _varies(column, rows)]:
-            # The one with the most gaps goes first: it may be why the others lack rows.
-            worst = max(flat, key=lambda column: np.count_nonzero(np.isnan(column.values)))
-            columns = [column for column in columns if column is not worst]
-            rows = _complete([*outcomes, *columns])
-            continue
-        common = [(column, common_places(column, rows)) for column in columns if column.levels]
-        kept = np.logical_and.reduce([rows, *(np.isin(c.values, places) for c, places in common)])
-        if np.array_equal(kept, rows):
-            levels = {c.name: tuple(c.levels[place] for place in places) for c, places in common}
-            return Features(columns, levels, rows)
-        rows = kept
+        rows = np.asarray(~np.isnan([c.values for c in (*outcomes, *columns)]).any(axis=0))
+        if not (flat := [column for column in columns if not _varies(column, rows)]):
+            return Features(columns, rows)
+        # The one with the most gaps goes first: it may be why the others lack rows.
+        worst = max(flat, key=lambda column: np.count_nonzero(np.isnan(column.values)))
+        columns = [column for column in columns if column is not worst]
 
 
-def common_places(column: Column, rows: Mask) -> list[int]:
-    counts = np.bincount(column.values[rows].astype(np.intp))
-    return [place for place, count in enumerate(counts) if count >= SMALLEST_COUNT]
+def rare_levels(column: Column, rows: Mask | None = None) -> list[str]:
+    if not column.levels:
+        return []
+    values = column.values[~np.isnan(column.values) if rows is None else rows]
+    counts = np.bincount(values.astype(np.intp), minlength=len(column.levels))
+    return [level for level, n in zip(column.levels, counts, strict=True) if n < SMALLEST_COUNT]
 
 
-def _complete(columns: Sequence[Column]) -> Mask:
-    return np.asarray(~np.isnan([column.values for column in columns]).any(axis=0))
+def unnamed_levels(column: Column) -> list[str]:
+    """A rare code belongs to a scale, but a rare word may be a note about one patient."""
+    return [level for level in rare_levels(column) if len(level) > 3 and not level.isdigit()]
 
 
 def _varies(column: Column, rows: Mask) -> bool:
     if column.levels:
-        return len(common_places(column, rows)) >= 2
+        return len(column.levels) - len(rare_levels(column, rows)) >= 2
     _, counts = np.unique(column.values[rows], return_counts=True)
     return bool(counts.sum() - counts.max(initial=0) >= SMALLEST_COUNT)

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames
+from wardfed_client.tables.patients import patient_place
 from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
-from wardfed_common.study_model import TABLE_KINDS, folded, folded_code
+from wardfed_common.study_model import TABLE_KINDS, exact_code, folded, folded_code
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
 from wardfed_deploy.draft.doubts import doubt
-from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, common_places, usable_features
+from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features
+from wardfed_deploy.draft.questions import open_questions
 from wardfed_deploy.draft.text import Draft, Groups, text_of
 
 
@@ -31,31 +34,38 @@ def draft_study(
     features: Sequence[str] = (),
     without: Sequence[str] = (),
 ) -> str:
-    """The text of a study file. It holds column names and levels, and no other value.
+    """The text of a study file. It holds column names, levels and placeholders, and no other value.
 
-    What needs a second look is also logged. Only the log names a feature's rare levels.
+    What needs a second look is also logged. Only the log names a cell or a rare word.
     """
     own = read_settings(columns, OwnNames) if columns else OwnNames()
-    table = read_table(data, None, own.columns, own.sheet, label)
+    table = read_table(data, None, own.columns, label=label, own=own, patient=patient_place)
     if not len(table.rows):
         raise WardfedError(f"{table.path} has a header and no rows")
-    outcome = read_column(table, _spelt(label, table), own.decimal, MOST_LEVELS, unknown)
-    follow_up = read_column(table, _spelt(time, table), own.decimal, 0) if time else None
+    outcome = read_column(table, _spelt(label, table), MOST_LEVELS, unknown)
+    follow_up = read_column(table, _spelt(time, table), 0) if time else None
     if follow_up and follow_up.name == outcome.name:
         raise WardfedError("--time and --label must name different columns")
-    if absent := [code for code in unknown if folded_code(code) not in outcome.missing_codes]:
+    labelled = {exact_code(text): code for code, text in table.labels[outcome.name].items()}
+    unknown = [labelled.get(exact_code(code), code) for code in unknown]
+    if absent := [code for code in unknown if exact_code(code) not in outcome.missing_codes]:
         log.warning("--unknown: no row of %r has %s", outcome.name, quoted(absent))
     groups = _groups(outcome, event) if event else {}
     if groups:
         is_event = np.isin(outcome.values, _places(outcome, event))
         values = np.where(np.isnan(outcome.values), np.nan, is_event)
-        outcome = replace(outcome, values=values, levels=tuple(groups), is_number=False)
+        outcome = replace(outcome, values=values, levels=(*groups,), is_number=False, labels={})
     advice = _advice(outcome, kind)
     kind = _kind(outcome, kind, follow_up, bool(groups))
     if kind in ("linear", "poisson"):
-        outcome = read_column(table, outcome.name, own.decimal, 0, unknown)
-    chosen, left_out = _features(table, own, outcome, follow_up, features, without)
-    draft = Draft(kind, outcome, groups, unknown, advice, follow_up, chosen, left_out, own.columns)
+        outcome = read_column(table, outcome.name, 0, unknown)
+    elif not groups and len(outcome.levels) == 2:
+        _check_event(outcome, kind)
+    chosen, left_out = _features(table, outcome, follow_up, features, without)
+    questions = [*open_questions(table, [outcome, *filter(None, [follow_up])], chosen)]
+    draft = Draft(
+        kind, outcome, groups, unknown, advice, follow_up, chosen, left_out, own.columns, questions
+    )
     _log_review(draft)
     return text_of(draft)
 
@@ -71,13 +81,28 @@ def _spelt(name: str, table: Table) -> str:
 
 
 def _places(outcome: Column, codes: Sequence[str]) -> list[int]:
-    places = {folded_code(level): place for place, level in enumerate(outcome.levels)}
-    if absent := [code for code in codes if folded_code(code) not in places]:
+    """A code is known by its value label too, and without leading zeros that tell nothing apart."""
+    places = {
+        fold(spelling): place
+        for fold, spell in ((folded_code, outcome.named), (folded_code, str), (exact_code, str))
+        for place, spelling in enumerate(map(spell, outcome.levels))
+    }
+    found = [places.get(exact_code(code), places.get(folded_code(code), -1)) for code in codes]
+    if absent := [code for code, place in zip(codes, found, strict=True) if place < 0]:
         raise WardfedError(
             f"--event lists {quoted(absent)}, but the known codes of {outcome.name!r} are "
             f"{quoted(outcome.levels)}"
         )
-    return [places[folded_code(code)] for code in codes]
+    return found
+
+
+def _check_event(outcome: Column, kind: str) -> None:
+    """Odds are right either way round, but 1 in a column of survival may well mean censored."""
+    if kind == "cox" or not outcome.starts_with_reference:
+        choices = (f"--event {quote(outcome.named(level))}" for level in outcome.levels)
+        raise WardfedError(
+            f"say which class of {outcome.name!r} is the event: add {' or '.join(choices)}"
+        )
 
 
 def _groups(outcome: Column, event: Sequence[str]) -> Groups:
@@ -90,7 +115,7 @@ def _groups(outcome: Column, event: Sequence[str]) -> Groups:
     others = [level for level in outcome.levels if level not in events]
     if not others:
         raise WardfedError(f"--event leaves no code of {outcome.name!r} for the reference class")
-    return {" or ".join(codes): codes for codes in (others, events)}
+    return {" or ".join(map(outcome.named, codes)): codes for codes in (others, events)}
 
 
 def _advice(outcome: Column, kind: str | None) -> str:
@@ -110,7 +135,9 @@ def _kind(outcome: Column, kind: str | None, follow_up: Column | None, is_groupe
     kind = kind or ("cox" if follow_up else "logistic" if outcome.levels else "linear")
     if kind not in TABLE_KINDS:
         raise WardfedError(f"--kind must be one of {', '.join(TABLE_KINDS)}, not {kind!r}")
-    if (kind == "cox") != (follow_up is not None and follow_up.is_number):
+    if follow_up and not follow_up.is_number:
+        raise WardfedError(follow_up.fault or f"--time: {follow_up.name!r} does not hold numbers")
+    if (kind == "cox") != (follow_up is not None):
         raise WardfedError("a cox model, and no other, needs --time: a column of follow-up times")
     if is_grouped and kind not in ("logistic", "cox"):
         raise WardfedError(f"--event goes with a logistic or cox model, not a {kind} one")
@@ -121,6 +148,7 @@ def _kind(outcome: Column, kind: str | None, follow_up: Column | None, is_groupe
     if not has:
         holds = f"holds {quoted(outcome.levels)}" if outcome.levels else "does not"
         remedy = ". Name the event's codes with --event" * (len(outcome.levels) > 2)
+        remedy += f". {outcome.fault}" * bool(outcome.fault and not outcome.levels)
         raise WardfedError(
             f"the label of a {kind} model must hold {needs}: {outcome.name!r} {holds}{remedy}"
         )
@@ -129,7 +157,6 @@ def _kind(outcome: Column, kind: str | None, follow_up: Column | None, is_groupe
 
 def _features(
     table: Table,
-    own: OwnNames,
     outcome: Column,
     follow_up: Column | None,
     features: Sequence[str],
@@ -139,12 +166,15 @@ def _features(
     outcomes = [outcome, *filter(None, [follow_up])]
     unwanted = {*(column.name for column in outcomes), *(_spelt(name, table) for name in without)}
     names = dict.fromkeys(_spelt(name, table) for name in features) or table.cells.columns
-    found = [read_column(table, name, own.decimal) for name in names if name not in unwanted]
+    found = [read_column(table, name) for name in names if name not in unwanted]
     reasons = {c.name: c.unfit or ("" if features else doubt(c, outcome, follow_up)) for c in found}
     chosen = usable_features([column for column in found if not reasons[column.name]], outcomes)
     for column in chosen.columns:
         del reasons[column.name]
     left_out = {name: why or "varies in too few complete rows" for name, why in reasons.items()}
+    for column in found:
+        if column.fault and column.name in left_out:
+            log.warning("%s", column.fault)
     if not chosen.columns:
         whys = "".join(f"; {name!r} {why}" for name, why in [*left_out.items()][:10])
         raise WardfedError(f"{table.path} has no column to predict {outcome.name!r} from{whys}")
@@ -156,24 +186,19 @@ def _log_review(draft: Draft) -> None:
     if draft.advice:
         log.warning("%s", draft.advice)
     elif outcome.levels:
-        reference, event = outcome.levels
+        reference, event = map(outcome.named, outcome.levels)
         ratio = "hazard" if draft.kind == "cox" else "odds"
         log.info(
             "the draft models the %s of %s=%s against %s", ratio, outcome.name, event, reference
         )
     for name, reason in draft.left_out.items():
         log.info("left out: %r %s", name, reason)
-    for name, codes in draft.likely_missing.items():
-        log.warning("the draft takes %r = %s for a missing value", name, quoted(codes))
-    few = f"fewer than {SMALLEST_COUNT} complete rows have"
-    for column in chosen.columns:
-        if rare := [level for level in column.levels if level not in chosen.levels[column.name]]:
-            log.warning("%s %r = %s: data.keep leaves them out", few, column.name, quoted(rare))
-    if outcome.levels:
-        common = common_places(outcome, chosen.rows)
-        if rare := [level for place, level in enumerate(outcome.levels) if place not in common]:
-            remedy = (
-                "the draft names these, so read it before you share it. Unless other hospitals "
-                "have more, correct those rows or group the classes with --event"
+    for question in draft.questions:
+        log.warning("%s", question.replace("\n", " "))
+    for column in (outcome, *chosen.columns):
+        if rare := rare_levels(column, chosen.rows):
+            log.warning(
+                "fewer than %d complete rows have %r = %s. Unless other hospitals have more, "
+                "group them with another level. Read the draft before you share it",
+                *(SMALLEST_COUNT, column.name, quoted(rare)),
             )
-            log.warning("%s %r = %s: %s", few, outcome.name, quoted(rare), remedy)

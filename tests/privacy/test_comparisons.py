@@ -73,7 +73,9 @@ def test_a_fault_ends_the_study_with_its_column_and_no_figure(ending, caplog, fa
     assert cause.startswith(f"the data of h01 does not fit the other hospitals': {expected}")
     assert f'differs = ["{next(iter(columns))}"]' in cause
     assert not any(map(str.isdigit, cause.replace("h01", "")))
-    assert len([line for line in caplog.messages if line.startswith(f"{[*columns][0]}: ")]) == 1
+    assert (
+        len([line for line in caplog.messages if line.startswith(f"{next(iter(columns))}: ")]) == 1
+    )
 
 
 def test_a_score_that_runs_backwards_at_one_hospital(ending):

@@ -97,8 +97,8 @@ class TableCohort:
         held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
         if data.time:  # the partial likelihood wants the longest follow-up first
             order = np.argsort(-rows.columns[data.time], kind="stable")
-            columns = {name: values[order] for name, values in rows.columns.items()}
-            rows = replace(rows, columns=columns, patients=self.patients[order])
+
+            rows = rows.at(order)
             held = held[order]
         return TableProblem(plan, self.site.name, census, rows, held)
 

@@ -2,8 +2,9 @@
 
 Data flows one way:
 
-    listing, arrays, pictures, records, signal_table, labels  →  examples, patients  →  form, store,
-    prepare  →  built_in  (or factory, own_optimiser  →  own_model)  →  network, weights
+    sorting, listing  →  arrays, pictures (dicom, grey), records, gaps, signal_table, labels
+    →  examples, patients  →  form, store, prepare
+    →  built_in  (or factory, own_optimiser  →  own_model)  →  network, weights
     →  local_round  →  method  →  scoring  →  model_file, reporting  →  inference, own_saved, export
 
 `built_in`, `own_model` and `problem` meet the contract that the hospital drives.
@@ -15,7 +16,7 @@ from contextlib import contextmanager
 
 from wardfed_common.errors import WardfedError
 
-_EXTRA = ("torch", "PIL", "pydicom", "wfdb", "onnx", "onnxscript")
+_EXTRA = ("torch", "PIL", "pydicom", "imagecodecs", "wfdb", "onnx", "onnxscript")
 
 
 @contextmanager

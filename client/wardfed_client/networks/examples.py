@@ -10,10 +10,12 @@ from typing import Literal
 import numpy as np
 
 from wardfed_client.networks import arrays, listing
-from wardfed_client.networks.form import Example, Indices, Kind
+from wardfed_client.networks.form import NOBODY, Example, Identifiers, Indices, Kind
+from wardfed_client.networks.gaps import bridged
 from wardfed_client.networks.labels import are_classes, labels_from, labels_in
 from wardfed_client.networks.listing import LABEL, column_named, texts_of
 from wardfed_client.networks.signal_table import FIRST_COLUMN, signals_in, whole_table
+from wardfed_client.networks.sorting import is_record
 from wardfed_client.tables.cells import ALWAYS_MISSING
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames, read_own_names
@@ -39,6 +41,9 @@ class Examples:
     patients: Sequence[str] = ()
     """As folded codes, so that P1 and p1, or 007 and 7, are one."""
     files: Sequence[Path] = ()
+    identifiers: Callable[[int], Identifiers] = lambda index: NOBODY
+    classes_in: Path | None = None
+    """The folder of class folders, if that is where the files are."""
     validation_from: int = MOST_EXAMPLES
     """The examples from here on are the file's own validation set."""
 
@@ -52,6 +57,7 @@ class _Request:
     own: OwnNames
     purpose: Purpose
     samples: int
+    is_format_1: bool
 
     def column(self, name: str) -> str:
         return self.own.names.get(name, name)
@@ -67,11 +73,16 @@ class _Request:
 
 
 def read_examples(
-    path: Path, data: Data, columns: Path | None, purpose: Purpose, samples: int = 0
+    path: Path,
+    data: Data,
+    columns: Path | None,
+    purpose: Purpose,
+    samples: int = 0,
+    is_format_1: bool = False,
 ) -> Examples:
-    """`samples` is the length of a saved model's signals."""
+    """The last two are of a saved model: the length of its signals, and its format."""
     data = data.model_copy(update={"label": data.label or LABEL})
-    request = _Request(data, read_own_names(columns, data), purpose, samples)
+    request = _Request(data, read_own_names(columns, data), purpose, samples, is_format_1)
     if data.features:
         examples = _from_features(path, columns, request)
     else:
@@ -84,6 +95,9 @@ def read_examples(
             examples = _from_table(index, files, request)
     if not 0 < len(examples) <= MOST_EXAMPLES:
         raise WardfedError(f"{path} has {len(examples):,} examples, not 1 to {MOST_EXAMPLES:,}")
+    if examples.kind == "signals" and not examples.files:
+        read, rate = examples.read, data.sampling_rate or 0
+        examples = replace(examples, read=lambda index: _with_bridges(read(index), rate))
     examples = replace(examples, patients=[*map(cache(folded_code), examples.patients)])
     if "" in examples.patients:
         raise WardfedError(f"{examples.name(examples.patients.index(''))} has no {data.patient}")
@@ -100,6 +114,13 @@ def labelled(examples: Examples, data: Data) -> Indices:
     if missing.any():
         log.info(f"{missing.sum():,} examples have no label, and are left out")
     return np.flatnonzero(~missing)
+
+
+def _with_bridges(signal: Example, rate: int) -> Example:
+    if not np.isnan(signal.values).any():
+        return signal
+    leads, had_gaps = zip(*(bridged(lead, rate) for lead in signal.values), strict=True)
+    return Example(np.stack(leads), is_bridged=any(had_gaps))
 
 
 def _from_arrays(path: Path, request: _Request) -> Examples:
@@ -140,34 +161,42 @@ def _from_folders(folder: Path, files: Sequence[Path], request: _Request) -> Exa
     if request.patient:
         raise WardfedError(
             f"data.patient needs a table of files in {folder}, with that column. Without the "
-            "setting, DICOM files are grouped by their PatientID"
+            "setting, files are grouped by their DICOM headers or their folders"
         )
-    examples = _from_files(files, request.data)
+    examples = replace(_from_files(files, request), classes_in=folder)
     if request.purpose == "predict":
         return examples
     names = listing.class_folders(folder, files)
     return replace(examples, labels=labels_from(names, examples.name, request.data, request.own))
 
 
-def _from_files(files: Sequence[Path], data: Data) -> Examples:
-    is_record = {file.suffix.lower() == listing.RECORD for file in files}
-    if len(is_record) > 1:
+def _from_files(files: Sequence[Path], request: _Request) -> Examples:
+    are_records = {*map(is_record, files)}
+    if len(are_records) > 1:
         raise WardfedError(f"there are both images and WFDB records, from {files[0]} on")
     reader: Callable[[Path], Example]
-    if True in is_record:
+    if True in are_records:
         from wardfed_client.networks.records import read_record
 
-        reader = partial(read_record, data=data)
+        reader = partial(read_record, data=request.data, is_format_1=request.is_format_1)
     else:
-        from wardfed_client.networks.pictures import read_picture
+        from wardfed_client.networks import format_1, pictures
 
-        reader = read_picture
+        reader = format_1.picture_reader() if request.is_format_1 else pictures.read_picture
+    seen: list[Identifiers | None] = [None] * len(files)  # so that no header is parsed twice
+
+    def read(index: int) -> Example:
+        example = reader(files[index])
+        seen[index] = example.identifiers
+        return example
+
     return Examples(
-        "signals" if True in is_record else "images",
-        lambda index: reader(files[index]),
+        "signals" if True in are_records else "images",
+        read,
         lambda index: str(files[index]),
         np.full(len(files), nan),
         files=files,
+        identifiers=lambda index: seen[index] or read(index).identifiers,
     )
 
 
@@ -181,7 +210,7 @@ def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Example
         named = listing.named_files(table, column(data.file), files)
         if unnamed := len(set(files) - set(named)):
             log.info(f"{unnamed:,} files are not in {path}, and are left out")
-        examples = _from_files(named, data)
+        examples = _from_files(named, request)
     else:
         if not has_header and (is_labelled or _starts_with_labels(table, request)):
             label = FIRST_COLUMN

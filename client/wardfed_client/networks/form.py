@@ -15,7 +15,10 @@ from wardfed_common.study_model import Data
 Kind = Literal["images", "signals", "table"]
 Pixels = NDArray[np.float32]
 Indices = NDArray[np.intp]
+Identifiers = tuple[str, str]
+"""Of a DICOM file's patient and examination. Either may be empty."""
 
+NOBODY: Identifiers = ("", "")
 KINDS: tuple[Kind, ...] = ("images", "signals", "table")
 SMALLEST_SIDE = 8
 DEFAULT_SIDE = 64  # larger images are reduced to this, unless the study gives a size
@@ -31,6 +34,10 @@ class Example:
     rate: int = 0
     """Samples a second, where the file says."""
     leads: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
+    """Of the leads that are not in millivolts."""
+    is_bridged: bool = False
+    identifiers: Identifiers = NOBODY
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Form:
     size: tuple[int, ...]
     rate: int = 0
     leads: int = 0
-    """A digest of the leads' names, where the files give them and the study does not."""
+    """A digest of the leads' names, where the study does not give them, and of their units."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,17 +100,21 @@ def form_of(kind: Kind, first: Example, data: Data) -> Form:
 def conformed(example: Example, form: Form, data: Data, name: str) -> Pixels:
     """With the form's channels, but still at its own size."""
     values = example.values
-    if not np.isfinite(values).all():
-        raise WardfedError(f"{name} holds a missing or infinite value")
+    if np.isinf(values).any():
+        raise WardfedError(f"{name} holds an infinite value")
     if form.kind == "images":
         if len(values) > form.channels:
             return np.asarray(np.tensordot(_LUMA, values, 1)[None], np.float32)
         return np.repeat(values, form.channels // len(values), axis=0)
     leads, samples = values.shape
-    if leads != form.channels or _differ(_digest(example, data), form.leads):
+    digest = _digest(example, data)
+    # Where the study names the leads, a record's digest of 0 says that all are in millivolts.
+    is_other = digest != form.leads if data.leads and example.leads else _differ(digest, form.leads)
+    if leads != form.channels or is_other:
+        own = "; ".join(filter(None, map(", ".join, (example.leads, example.units))))
         raise WardfedError(
-            f"{name} has other leads ({', '.join(example.leads) or leads}) than the study's "
-            f"{form}: list the leads to use in data.leads"
+            f"{name} has other leads or units ({own or leads}) than the study's {form}: "
+            "list the leads to use in data.leads, and give each the same unit in every record"
         )
     if _differ(example.rate, form.rate):
         raise WardfedError(
@@ -119,9 +130,8 @@ def conformed(example: Example, form: Form, data: Data, name: str) -> Pixels:
 
 
 def _digest(example: Example, data: Data) -> int:
-    if data.leads or not example.leads:
-        return 0
-    return zlib.crc32("\n".join(example.leads).encode()) % 65_535 + 1
+    names = (*(() if data.leads else example.leads), *example.units)
+    return zlib.crc32("\n".join(names).encode()) % 65_535 + 1 if names else 0
 
 
 def _differ(ours: int, theirs: int) -> bool:

@@ -1,24 +1,18 @@
 """Finds what a path holds: an .npz, a table, or files with their labels."""
 
-import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from wardfed_client.networks.sorting import is_example, sort_files
 from wardfed_client.tables.files import PARQUET, TEXT, WORKBOOKS, Table
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
 from wardfed_common.study_model import folded
 
-PHOTOS = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
-DICOM = (".dcm", ".dicom", ".ima")
-RECORD = ".hea"
 TABLES = (*TEXT, *WORKBOOKS, *PARQUET)
 LABEL = "label"
-
-_DICOM_MARK = 128  # where a DICOM file says so
-_OTHER_IMAGES = (".webp", ".gif", ".jfif", ".jp2", ".heic", ".avif", ".pgm", ".nii", ".gz", ".npy")
 
 
 def locate(path: Path) -> tuple[Path | None, list[Path]]:
@@ -27,61 +21,44 @@ def locate(path: Path) -> tuple[Path | None, list[Path]]:
         raise WardfedError(f"cannot read {path}: there is no such file or folder")
     if not path.is_dir():
         return (None, [path]) if is_example(path) else (path, [])
-    everything = _walk(path)
-    files = [*filter(is_example, everything)]
-    beside = [f for f in sorted(path.iterdir()) if f.is_file() and f.name[0] not in ".~"]
+    under = sort_files(path)
+    files, rest = under.examples, sorted(under.unread + under.aside)
+    beside = [f for f in rest if f.parent == path and f.is_file() and f.name[0] not in ".~"]
     found = [file for file in beside if file.suffix.lower() in (".npz", *TABLES)]
     # Beside other data, a text file is a read-me or a list of checksums.
     found = [f for f in found if f.suffix.lower() != ".txt" or not (files or len(found) > 1)]
+    unread = [file for file in under.unread if file not in found]
+    if found and found[0].suffix.lower() == ".npz":
+        found += (files + unread)[:1]
     if len(found) > 1:
         raise WardfedError(
             f"{path} holds {' and '.join(file.name for file in found[:3])}: name the one to read"
         )
+    if unread and not (found and files):  # a list of files says itself which are examples
+        raise WardfedError(
+            f"{unread[0]} is not PNG, JPEG, TIFF, BMP, DICOM or part of a WFDB record (files like "
+            f"it: {len(unread):,}). Convert those that are examples, and move the rest out of "
+            f"{path}, or name the files to use in a table"
+        )
     if not found and not files:
         raise WardfedError(f"{path} holds no .npz, table, image, DICOM file or WFDB record")
-    others = [file for file in everything if file.suffix.lower() in _OTHER_IMAGES]
-    if others and not found:
-        log.warning(
-            f"{len(others):,} files are left out, as {others[0].suffix.lower()} cannot be read: "
-            f"convert {others[0]} and the like to PNG"
-        )
+    _count([file for file in rest if file not in found])
     return (found[0] if found else None), files
 
 
 def files_under(folder: Path) -> list[Path]:
-    return [file for file in _walk(folder) if is_example(file)]
+    under = sort_files(folder)
+    _count(under.unread)
+    return under.examples
 
 
-def is_example(file: Path) -> bool:
-    """Scanners write DICOM files with no suffix, or with a number for one."""
-    suffix = file.suffix.lower()
-    if suffix in (*PHOTOS, *DICOM, RECORD):
-        return True
-    if (suffix and not suffix[1:].isdigit()) or file.name == "DICOMDIR" or not file.is_file():
-        return False
-    with file.open("rb") as opened:
-        return opened.read(_DICOM_MARK + 4)[_DICOM_MARK:] == b"DICM"
-
-
-def is_dicom(example: Path) -> bool:
-    return example.suffix.lower() not in (*PHOTOS, RECORD)
-
-
-def _walk(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    seen: set[Path] = set()
-    for above, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
-        if (real := Path(above).resolve()) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
-        found += [Path(above, name) for name in names if name[0] != "."]
-    return sorted(found)
-
-
-def _fail(error: OSError) -> None:
-    raise WardfedError(f"cannot read {error.filename}: {error.strerror}")
+def _count(others: Sequence[Path]) -> None:
+    if others:
+        kinds = Counter(file.suffix.lower() or "no suffix" for file in others).most_common(6)
+        log.info(
+            f"{len(others):,} files are not read as examples, such as {others[0]} ("
+            f"{', '.join(f'{kind}: {count:,}' for kind, count in kinds)})"
+        )
 
 
 def class_folders(folder: Path, files: Sequence[Path]) -> list[str]:
@@ -146,4 +123,4 @@ def _alike(name: str) -> str:
 
 
 def _is_elsewhere(file: Path) -> bool:
-    return file.is_file() and is_example(file)
+    return file.is_file() and bool(is_example(file))

@@ -1,7 +1,12 @@
-"""Which examples belong to one patient, and so must share one fate in a holdout or a deal."""
+"""Whose each example is. A patient is counted once, and has one fate in a holdout or a deal.
+
+A patient is named by data.patient, or else by DICOM's header, or else by a folder.
+"""
 
 import hashlib
+import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,68 +14,122 @@ from numpy.typing import NDArray
 
 from wardfed_client.contract import Keys, Site
 from wardfed_client.networks.examples import Examples
-from wardfed_client.networks.form import Indices
-from wardfed_client.networks.listing import is_dicom
+from wardfed_client.networks.form import NOBODY, Identifiers, Indices
+from wardfed_client.networks.sorting import is_dicom, start_of
+from wardfed_client.row_record import copy_numbers
 from wardfed_client.tables.row_keys import held_out
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
-from wardfed_common.study_model import folded_code
+from wardfed_common.study_model import folded, folded_code
+
+_NO_PATIENT = re.compile(
+    r"(batch|part|fold|export|upload)[ _-]?\d*|(image|img|picture|photo|scan|file|record|signal"
+    r"|slice|png|jpe?g|tiff?|dicom|dcm|wfdb|ecg)s?|data|raw|train(ing)?|test(ing)?|val(id|idation)?"
+)
 
 
-def patients_of(examples: Examples, used: Indices, site: Site) -> list[str]:
-    """Of each example in use; "" where nothing says who it is."""
-    if examples.patients:
-        return [examples.patients[index] for index in used.tolist()]
-    files = [examples.files[index] for index in used.tolist()] if examples.files else []
-    found = _each_in_its_header(files) if site.study.privacy else in_headers(files)
-    return found or [""] * len(used)
+def patient_keys(examples: Examples, used: Indices, keys: Keys, site: Site) -> Keys:
+    """For each example in use, a key of its patient that does not hang on the examples' order.
 
-
-def in_headers(files: Sequence[Path]) -> list[str]:
-    """DICOM's patient of each file or, where anonymising has left just one, its examination."""
-    telling = [each for each in zip(*_identifiers(files), strict=True) if len({*each} - {""}) > 1]
-    if not telling:
-        return []
-    choices = zip(*telling, (file.name for file in files), strict=True)
-    return [folded_code(next(filter(None, each))) for each in choices]
-
-
-def _each_in_its_header(files: Sequence[Path]) -> list[str]:
-    """No file has a say in whose another is, or one more patient could regroup all the rest."""
-    found = [folded_code(patient) or folded_code(visit) for patient, visit in _identifiers(files)]
-    if len(found) > 1 and found[0] and len(set(found)) == 1:
-        raise WardfedError(
-            f"all {len(files):,} files, from {files[0]} on, have the same PatientID or "
-            "StudyInstanceUID, and under [privacy] would count as one patient. Give each patient "
-            "a PatientID of their own, or list the files with a column for data.patient"
-        )
-    return found
-
-
-def _identifiers(files: Sequence[Path]) -> list[tuple[str, str]]:
-    if not any(map(is_dicom, files)):
-        return []
-    from wardfed_client.networks.pictures import identifiers_of
-
-    return [identifiers_of(file) if is_dicom(file) else ("", "") for file in files]
+    `keys` are those examples' own. Copies of a picture or signal are one patient's, while equal
+    rows of a table are different patients'.
+    """
+    own = keys + copy_numbers(keys) if examples.kind == "table" else keys
+    return _keyed(patients_of(examples, used, site), own)
 
 
 def held_examples(
     examples: Examples, used: Indices, keys: Keys, share: float, site: Site
 ) -> NDArray[np.bool_]:
     """Where a patient is unknown, `keys` decide, so that copies of an example stay together."""
-    is_validation = used >= examples.validation_from
-    if not (share or examples.patients or site.study.privacy):
-        return is_validation
-    patients, keys = patients_of(examples, used, site), keys.copy()
-    for place, patient in enumerate(patients):
-        if patient:
-            keys[place] = int.from_bytes(hashlib.sha256(patient.encode()).digest()[:8])
+    patients, is_validation = patients_of(examples, used, site), used >= examples.validation_from
+    keys, unknown = _keyed(patients, keys), patients.count("")
     if examples.patients:
         is_validation = np.isin(keys, keys[is_validation])
-    if unknown := patients.count(""):
+    elif known := len({*patients} - {""}):
+        log.info(
+            f"by their DICOM headers or folders, {len(used) - unknown:,} examples are of {known:,} "
+            'patients: if they are not, set data.patient to a column, or to "" for one example each'
+        )
+    if unknown and _setting(site) is None:
         log.info(
             f"{unknown:,} examples are each taken for a patient of its own: if they are not, "
             "set data.patient"
         )
     return is_validation | held_out(keys, share, site.study.training.seed, site.name)
+
+
+def patients_of(examples: Examples, used: Indices, site: Site) -> list[str]:
+    """Of each example in use; "" where it is a patient of its own."""
+    indices = used.tolist()
+    if examples.patients:
+        return [examples.patients[index] for index in indices]
+    if _setting(site) == "" or not examples.files:
+        return [""] * len(used)
+    files = [examples.files[index] for index in indices]
+    find = _each_by_itself if site.study.privacy else _together
+    return find(files, [*map(examples.identifiers, indices)], examples.classes_in)
+
+
+def in_files(files: Sequence[Path], classes_in: Path | None) -> list[str]:
+    """The same for a deal, where a file that is nobody's stands for itself; [] if all are so."""
+    found = _together(files, [*map(_identifiers, files)], classes_in)
+    return [name or str(file) for name, file in zip(found, files, strict=True)] * any(found)
+
+
+def _identifiers(file: Path) -> Identifiers:
+    if not is_dicom(start_of(file)):
+        return NOBODY
+    from wardfed_client.networks.pictures import identifiers_of
+
+    return identifiers_of(file)
+
+
+def _together(files: Sequence[Path], headers: list[Identifiers], top: Path | None) -> list[str]:
+    """An identifier that anonymising has made the same in all gives way to one that varies."""
+    telling = [place for place in (0, 1) if len({each[place] for each in headers} - {""}) > 1]
+    code, found = cache(folded_code), []
+    for file, header in zip(files, headers, strict=True):
+        given = [header[place] for place in (*telling, 0, 1)]
+        found.append(code(next(filter(None, given), "") or _folder(file, top)))
+        if telling and not found[-1]:
+            found[-1] = code(file.name)
+    return found
+
+
+def _each_by_itself(
+    files: Sequence[Path], headers: list[Identifiers], top: Path | None
+) -> list[str]:
+    """No file has a say in whose another is, or one more patient could regroup all the rest."""
+    code = cache(folded_code)
+    found = [
+        code(patient) or code(visit) or code(_folder(file, top))
+        for file, (patient, visit) in zip(files, headers, strict=True)
+    ]
+    if len(found) > 1 and found[0] and len(set(found)) == 1:
+        raise WardfedError(
+            f"all {len(files):,} files, from {files[0]} on, have the same PatientID, "
+            "StudyInstanceUID or folder, and under [privacy] would count as one patient. List the "
+            'files with a column for data.patient, or agree on patient = "" under [data] if no '
+            "two are of one patient"
+        )
+    return found
+
+
+def _folder(file: Path, top: Path | None) -> str:
+    """The first below its class that may be a patient's. Those further down are the series."""
+    between = file.parts[len(top.parts) + 1 : -1] if top else ()
+    return next((name for name in between if not _NO_PATIENT.fullmatch(folded(name))), "")
+
+
+def _keyed(patients: Sequence[str], own: Keys) -> Keys:
+    keys = own.copy()
+    for place, patient in enumerate(patients):
+        if patient:
+            digest = hashlib.sha256(patient.encode(errors="surrogateescape")).digest()
+            keys[place] = int.from_bytes(digest[:8])
+    return keys
+
+
+def _setting(site: Site) -> str | None:
+    return site.study.data.patient if site.study.data else None

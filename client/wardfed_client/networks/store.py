@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from wardfed_client.networks.examples import Examples
 from wardfed_client.networks.form import Form, Indices, Pixels, conformed
 from wardfed_client.networks.prepare import sized
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
+from wardfed_common.logs import log
 from wardfed_common.study_model import Data
 
 LARGEST_CACHE = 256 << 20
@@ -37,29 +39,57 @@ class Scan:
     """What one pass over the examples finds. Those that were not asked for have zeros."""
 
     store: Store
+    used: Indices
+    """Those that were asked for, less any that lack a value."""
     keys: NDArray[np.uint64]
     moments: Vector
     """Each example's mean and mean square, of each channel or numeric column."""
 
 
-def scan(examples: Examples, indices: Indices, form: Form, data: Data) -> Scan:
+def scan(
+    examples: Examples, indices: Indices, form: Form, data: Data, to_predict: bool = False
+) -> Scan:
     """Reads everything once, so that a damaged file is named before the study starts."""
     count = len(examples)
     fits = 4 * count * prod(form.shape) <= LARGEST_CACHE
     cache = np.zeros((count, *form.shape), np.float32) if fits else None
     keys, moments = np.zeros(count, np.uint64), np.zeros((count, 2, scaled_columns(form, data)))
+    is_lacking, bridged = np.zeros(count, bool), 0
     for index in indices.tolist():
         example = examples.read(index)
         digest = hashlib.sha256(np.ascontiguousarray(example.values).data)
         digest.update(examples.labels[index].tobytes())
         keys[index] = int.from_bytes(digest.digest()[:8])
         values = _sized(conformed(example, form, data, examples.name(index)), form, data)
+        if np.isnan(values).any():
+            is_lacking[index] = True
+            continue
+        bridged += example.is_bridged
         if cache is not None:
             cache[index] = values
         lines = values.T if form.kind == "table" else values.reshape(len(values), -1)
         exact = lines[: moments.shape[2]].astype(np.float64)
         moments[index] = exact.mean(axis=1), np.square(exact).mean(axis=1)
-    return Scan(Store(examples, form, data, cache), keys, moments)
+    if bridged:
+        log.info(f"{bridged:,} signals have short gaps, which are bridged")
+    if len(lacking := np.flatnonzero(is_lacking)):
+        _leave_out(examples, lacking, len(indices), data, to_predict)
+    return Scan(Store(examples, form, data, cache), indices[~is_lacking[indices]], keys, moments)
+
+
+def _leave_out(
+    examples: Examples, lacking: Indices, among: int, data: Data, to_predict: bool
+) -> None:
+    first, what = examples.name(lacking[0]), "rows" if examples.kind == "table" else examples.kind
+    share = f"{len(lacking):,} of {among:,} {what} lack a value"
+    if to_predict:
+        log.warning(f"{share}: no prediction. The first is {first}")
+    elif data.missing == "drop" and len(lacking) < among:
+        log.info(f"{share}, and are left out. The first is {first}")
+    else:
+        gap = ", in a gap too long to bridge" * (examples.kind == "signals")
+        drop = ', or agree on missing = "drop" under [data]' * (len(lacking) < among)
+        raise WardfedError(f"{first} holds a missing value{gap}, and {share}. Mend them{drop}")
 
 
 def scaled_columns(form: Form, data: Data) -> int:

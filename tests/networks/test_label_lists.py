@@ -110,11 +110,16 @@ def test_the_named_array_is_found_in_any_letter_case(tmp_path):
     assert read(tmp_path, file, TWO | {"label": "Sex"})[1].tolist() == [1, 1, 0]
 
 
-def test_images_that_cannot_be_read_are_not_left_out_in_silence(tmp_path, caplog):
-    write_png(tmp_path / "data/0/a.png", IMAGES[0])
-    (tmp_path / "data/0/b.WEBP").touch()
-    read(tmp_path, tmp_path / "data")
-    assert "1 files are left out" in caplog.text and ".webp" in caplog.text
+def test_a_list_says_which_files_are_examples_and_the_rest_are_counted(tmp_path, folder, caplog):
+    caplog.set_level("INFO")
+    (folder / "scans/c.WEBP").touch()
+    write_png(folder / "scans/d.png", IMAGES[0])
+    (folder / "labels.csv").write_text("file,label\na,ill\nB,well\n007,ill\n")
+    assert_listed(tmp_path, folder)
+    assert caplog.text.count(".webp: 1") == caplog.text.count("1 files are not in") == 2
+    (folder / "labels.csv").write_text("file,label\na,ill\nc,well\n")
+    with pytest.raises(WardfedError, match="row 3: 'c' names no image"):
+        read(tmp_path, folder, CLASSES)
 
 
 GIVEN = waves(0, count=4, samples=12)

@@ -11,7 +11,7 @@ import numpy as np
 import tomli_w
 from numpy.typing import NDArray
 
-from wardfed_client.networks import arrays, listing, patients
+from wardfed_client.networks import arrays, listing, patients, sorting
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.signal_table import FIRST_COLUMN, whole_table
 from wardfed_common.bfv import HOSPITAL_LIMIT
@@ -49,6 +49,7 @@ class _Source:
     write: Callable[[Indices, Path], None]
     """To a path that has no suffix yet."""
     files: Sequence[Path] = ()
+    classes_in: Path | None = None
 
 
 def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str, int]:
@@ -97,13 +98,13 @@ def _by_column(source: _Source, column: str) -> dict[str, Indices]:
 
 
 def _at_random(source: _Source, deal: Deal) -> dict[str, Indices]:
-    """Deals out patients, where a column or DICOM names them, and otherwise single examples."""
+    """Deals out patients, where a column, header or folder names them, or else single examples."""
     count, draws = deal.hospitals or 0, np.random.default_rng(deal.seed)
     code = cache(folded_code)
     if deal.patient:
         known = [*map(code, _complete(source, deal.patient))]
     else:
-        known = patients.in_headers(source.files)
+        known = [] if deal.patient == "" else patients.in_files(source.files, source.classes_in)
     _, firsts, patient = np.unique(
         known or range(source.count), return_index=True, return_inverse=True
     )
@@ -191,7 +192,7 @@ def _folders(folder: Path, files: Sequence[Path]) -> _Source:
             raise WardfedError(f"{folder} has no table of files, and so no column {name!r}")
         return classes
 
-    return _Source(len(files), column, listing.LABEL, _copier(files, folder), files)
+    return _Source(len(files), column, listing.LABEL, _copier(files, folder), files, folder)
 
 
 def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
@@ -235,7 +236,7 @@ def _within(origin: Path, file: Path) -> Path:
 
 
 def _with_signals(file: Path) -> list[Path]:
-    if file.suffix.lower() != listing.RECORD:
+    if not sorting.is_record(file):
         return [file]
     from wardfed_client.networks.records import files_of
 

@@ -106,6 +106,7 @@ def read_built_in(site: Site) -> BuiltIn:
     form = form_of(examples.kind, examples.read(used[0]), data)
     architecture(form, data, site.study.model)  # one that is too large is refused before the scan
     found = scan(examples, used, form, data)
+    used = found.used
     if site.study.privacy:
         _check_one_form(found.store, used, site)
     is_held = held_examples(examples, used, found.keys[used], data.holdout, site)

@@ -77,13 +77,10 @@ def apply(
     if examples.kind != form.kind:
         raise WardfedError(f"{path} holds {examples.kind}, and the model takes {form}")
     used = np.arange(len(examples)) if purpose == "predict" else labelled(examples, data)
-    if form.kind == "table":
-        used = used[[not np.isnan(examples.read(index).values).any() for index in used]]
-        if lacking := len(examples) - len(used):
-            log.warning(f"{lacking} of {len(examples)} rows lack a value: no prediction")
     if purpose == "predict":
         examples = replace(examples, labels=np.zeros(len(examples)))
-    found = scan(examples, used, form, data)
+    found = scan(examples, used, form, data, to_predict=purpose == "predict")
+    used = found.used
     if len(used):
         check_units(found, used, scaling, str(path), "those that the model was trained on")
     network = network_of(load_network(folder).to(device()), data, found.store, scaling)

@@ -12,7 +12,7 @@ import polars as pl
 import tomli_w
 from numpy.typing import NDArray
 
-from wardfed_client.networks import arrays, listing, patients
+from wardfed_client.networks import arrays, listing, patients, sorting
 from wardfed_client.networks.form import Indices
 from wardfed_client.networks.signal_table import FIRST_COLUMN, whole_table
 from wardfed_client.tables.files import Table
@@ -55,6 +55,7 @@ class _Source:
     files: Sequence[Path] = ()
     patient: str | None = None
     """The column whose name says that it identifies patients."""
+    classes_in: Path | None = None
 
 
 def split(data: Path, out: Path, deal: Deal, local_servers: int = 0) -> dict[str, int]:
@@ -103,13 +104,13 @@ def _by_column(source: _Source, column: str) -> dict[str, Indices]:
 
 
 def _at_random(source: _Source, deal: Deal) -> dict[str, Indices]:
-    """Deals out patients, where a column or DICOM names them, and otherwise single examples."""
+    """Deals out patients, where a column, header or folder names them, or else single examples."""
     count, draws = deal.hospitals or 0, np.random.default_rng(deal.seed)
     code = cache(folded_code)
     if deal.patient:
         known = [*map(code, _complete(source, deal.patient))]
     else:
-        known = patients.in_headers(source.files)
+        known = [] if deal.patient == "" else patients.in_files(source.files, source.classes_in)
     if deal.patient is None and source.patient and not known:
         named = [code(text) or f"\0{row}" for row, text in enumerate(source.column(source.patient))]
         if count <= len({*named}) < len(named):
@@ -202,7 +203,7 @@ def _folders(folder: Path, files: Sequence[Path]) -> _Source:
             raise WardfedError(f"{folder} has no table of files, and so no column {name!r}")
         return classes
 
-    return _Source(len(files), column, listing.LABEL, _copier(files, folder), files)
+    return _Source(len(files), column, listing.LABEL, _copier(files, folder), files, None, folder)
 
 
 def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
@@ -256,7 +257,7 @@ def _within(origin: Path, file: Path) -> Path:
 
 
 def _with_signals(file: Path) -> list[Path]:
-    if file.suffix.lower() != listing.RECORD:
+    if not sorting.is_record(file):
         return [file]
     from wardfed_client.networks.records import files_of
 

@@ -39,8 +39,12 @@ def workbook(**sheets):
 CELLS = [CLEAN.split("\n")[0].split(","), *pl.read_csv(CLEAN.encode()).rows()]
 
 
-def read_saved(folder, content, own=None, name="table.csv", kind="logistic", **settings):
+def read_saved(
+    folder, content, own=None, name="table.csv", kind="logistic", private=False, **settings
+):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     columns = folder / "columns.toml"
     columns.write_text(own or "")
-    return read_rows(folder / name, Data(**DATA | settings), kind, columns)
+    return read_rows(
+        folder / name, Data(**DATA | settings), kind, columns, training=True, private=private
+    )

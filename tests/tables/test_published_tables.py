@@ -28,7 +28,10 @@ OWN, CLUSTERED = {"hospital_intercepts": True}, {"standard_errors": "clustered"}
 NUMBER = {"classes": None, "split_by": None, "missing_codes": {}}
 
 # The heart files have no follow-up. The heart rate that a patient reached stands in for a time.
-HEART_NUMBERS = {"numeric": ["age", "trestbps", "chol", "oldpeak"], "missing_codes": {"*": "?"}}
+HEART_NUMBERS = {
+    "numeric": ["age", "trestbps", "oldpeak"],
+    "missing_codes": {"*": "?", "trestbps": 0},
+}
 HEART_DATA = {
     "logistic": {},
     "linear": NUMBER | HEART_NUMBERS | {"label": "thalach"},
@@ -62,6 +65,8 @@ def varied(example, folder, data, model):
 def complete(rows, data):
     """The study's rows by pandas alone, with codes turned into the names of their levels."""
     rows = rows.copy()
+    for column in {*data.numeric} & {*data.missing_codes}:
+        rows = rows[~rows[column].isin(map(float, data.missing_codes[column]))]
     for column, levels in data.levels.items():
         as_read = float if rows[column].dtype.kind in "if" else str
         pairs = zip(levels, codes_of(levels), strict=True)
@@ -139,7 +144,14 @@ def test_stroke_trial_by_hospital(tmp_path):
 
 
 def test_flambys_split_gives_the_pooled_models_accuracy(tmp_path):
-    study, rows = read_study(HEART / "study.toml"), heart_rows()
+    as_published = {  # which takes every 0 for a measurement
+        "numeric": ["age", "trestbps", "chol", "thalach", "oldpeak"],
+        "missing_codes": {"*": "?"},
+        "measured": {"chol": 0, "trestbps": 0},
+        "differs": ["chol"],
+    }
+    file = varied(HEART, tmp_path, as_published, {})
+    study, rows = read_study(file), heart_rows()
     training, tests = {}, []
     for name, part in rows.dropna(subset=list(study.data.used)).groupby("site"):
         strata = None if name == "switzerland" else part["num"] > 0
@@ -148,7 +160,7 @@ def test_flambys_split_gives_the_pooled_models_accuracy(tmp_path):
         )
         tests.append(test)
     test = pd.concat(tests)
-    results = wardfed.simulate(HEART / "study.toml", training, tmp_path)
+    results = wardfed.simulate(file, training, tmp_path / "out")
     predicted = results.model.predict(test)["prediction"].to_numpy()
     seen, unseen = complete(pd.concat(training.values()), study.data), complete(test, study.data)
     pooled = LogisticRegression(C=np.inf, solver="newton-cholesky", fit_intercept=False, tol=1e-10)

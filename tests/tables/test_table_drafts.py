@@ -125,34 +125,67 @@ def test_strong_predictors_and_rounded_measurements_stay(draft):
     assert study.data.features == ("age", "marker", "pressure", "hospital_days", "stage")
 
 
-def test_rare_levels_neither_stop_the_draft_nor_show_in_it(draft, tmp_path, caplog):
+def test_a_draft_leaves_out_no_patient_for_a_rare_level(draft, tmp_path):
     row = pl.int_range(ROWS)
     frame = PATIENTS.with_columns(
-        age=pl.when(row >= 20).then("age"),
-        stage=pl.when(row < 20)
-        .then(pl.lit("ageless"))
-        .when(row < 22)
-        .then(pl.lit("scarce"))
-        .otherwise("stage"),
-        sex=pl.when(row.is_between(21, 25)).then(pl.lit("borderline")).otherwise("sex"),
-        flag=(row == 30) * 1,
+        ecg=pl.when(row < 3).then(1).otherwise(row % 2 * 2), flag=row == 9
     )
-    study, text = draft(frame)
-    assert study.data.features == ("age", "sex", "stage")
-    for level in ("ageless", "scarce", "borderline"):
-        assert level in caplog.text
-        assert level not in text
-    frames = {f"h{part}": frame.gather_every(3, part) for part in range(3)}
-    assert run_study(tmp_path / "run", frames, study).outcome.converged
+    study, _ = draft(frame)
+    assert (study.data.features, study.data.keep) == (("age", "sex", "stage", "ecg"), ())
+    frames = {"a": frame, "b": frame[::2].with_columns(ecg=pl.int_range(ROWS // 2) % 3)}
+    assert run_study(tmp_path / "run", frames, study).problems["a"].plan.rows == 1.5 * ROWS
 
 
-def test_numbers_that_stand_for_a_missing_value_are_listed_as_such(draft, caplog):
+def test_a_rare_word_is_named_only_in_the_log(draft, caplog):
+    stage = pl.when(pl.int_range(ROWS) == 7).then(pl.lit("ask Dr Berg")).otherwise("stage")
+    study, text = draft(PATIENTS.with_columns(stage=stage))
+    assert (study.data.categorical["stage"], study.data.keep) == (("I", "II", "III"), ())
+    assert ("Berg" in caplog.text, "Berg" in text) == (True, False)
+
+
+def test_a_draft_asks_about_placeholders_and_limits_and_decides_neither(draft, caplog):
     row = pl.int_range(ROWS)
     age = pl.when(row < 9).then(999).when(row < 12).then(-9).otherwise("age")
-    study, text = draft(PATIENTS.with_columns(age=age, pulse=60 + row % 40))
-    assert (study.data.missing, study.data.missing_codes) == ("drop", {"age": ("-9", "999")})
-    assert '# "age" = -9, 999 lies far from the other values' in text
-    assert "takes 'age' = '-9', '999' for a missing value" in caplog.text
+    crp = pl.Series([f"{v:.1f}" if v > 0.5 else "<0.5" for v in RANDOM.lognormal(size=ROWS)])
+    study, text = draft(PATIENTS.with_columns(age=age, crp=crp))
+    data = study.data
+    assert data.numeric == ("age", "crp")
+    assert (data.missing_codes, data.measured, data.beyond_limit) == ({}, {}, {})
+    for line in ("missing_codes = { age = [-9, 999] }", "measured = { age = [-9, 999] }"):
+        assert f"# {line}\n" in text
+        assert line in caplog.text
+    assert '# beyond_limit = { crp = "half" }' in text
+
+
+def test_the_cell_that_keeps_a_column_out_is_named_only_in_the_log(draft, caplog):
+    bmi = pl.Series([*map(str, RANDOM.normal(26, 4, ROWS - 1).round(1)), "refused"])
+    _, text = draft(PATIENTS.with_columns(bmi=bmi))
+    assert "row 1201, column 'bmi': 'refused' is not a number" in caplog.text
+    assert ('Left out: "bmi"' in text, "refused" in text) == (True, False)
+
+
+def test_a_draft_notices_repeated_patients(draft):
+    visits = [PATIENTS.with_row_index("pid").with_columns(visit=k) for k in (1, 2)]
+    study, text = draft(pl.concat(visits))
+    assert study.data.features == ("age", "sex", "stage")
+    assert "by the column 'pid', 2,400 rows are 1,200 patients" in text
+
+
+@pytest.mark.parametrize(
+    ("classes", "options"),
+    [
+        (("0", "1"), {"time": "age"}),
+        (("alive", "dead"), {"time": "age"}),
+        (("Dead", "Discharged"), {}),
+        (("1", "2"), {}),
+        (("negative", "no"), {}),
+    ],
+)
+def test_the_event_is_never_guessed(draft, classes, options):
+    frame = PATIENTS.with_columns(pl.col("ill").replace(["no", "yes"], classes))
+    with pytest.raises(WardfedError, match="add --event {} or --event {}".format(*classes)):
+        draft(frame, **options)
+    assert draft(frame, event=classes[:1], **options)[0].data.classes == classes[::-1]
 
 
 @pytest.mark.parametrize(

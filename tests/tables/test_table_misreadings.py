@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from table_files import CELLS, CLEAN, DATA, EXPECTED, read_saved, values, workbook
+from table_studies import patient_study, patients, run_study
 
 from wardfed.frames import as_file
 from wardfed_client.tables.rows import read_features, read_rows
@@ -52,7 +53,19 @@ def test_a_row_of_sums_under_any_other_heading_is_refused(read, heading):
     twice = CLEAN + CLEAN.split("\n", 1)[1]
     with pytest.raises(WardfedError, match="row 8: it holds the sums of the other rows"):
         read(f"{twice}{heading},348,2405.25,,6\n", **NUMBERS_ONLY)
-    assert len(read(f"{twice}{heading},348,7,,6\n", **NUMBERS_ONLY)) == 7
+    assert len(read(f"{twice}{heading},348,7,,6\n", patient="", **NUMBERS_ONLY)) == 7
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"keep": [{"column": "age", "at_least": 50}]}, {"missing_codes": {"age": 41}}],
+    ids=["rows left out", "missing codes"],
+)
+def test_a_row_of_sums_is_refused_whatever_else_it_counts(read, settings):
+    content = CLEAN + CLEAN.split("\n", 1)[1] + "7,41,none,F,0\n" * ("keep" in settings)
+    sums = f",{348 + 41 * ('keep' in settings)},2405.25,,6\n"
+    with pytest.raises(WardfedError, match="it holds the sums of the other rows"):
+        read(content + sums, **NUMBERS_ONLY, **settings)
 
 
 @pytest.mark.parametrize("above", [0, 3000])
@@ -196,11 +209,53 @@ def test_a_columns_file_that_would_apply_only_in_part_is_refused(read, own, sett
         read(CODED, own, **ONE_AND_TWO, **settings)
 
 
-@pytest.mark.parametrize(("age", "is_logged"), [(999, True), (-9, True), (99, False)])
-def test_an_unlisted_missing_code_is_logged(read, caplog, age, is_logged):
-    rows = read(CLEAN + "4,50,1,F,0\n" * 20 + f"5,{age},1,F,0\n")
-    assert values(rows)["age"][-1] == age
-    assert (f"column 'age': {age} is far from the other values" in caplog.text) == is_logged
+@pytest.mark.parametrize("last", ["4,50,1,F\n", "4,1,F,0\n", '"4,4",1,F,0\n'])
+@pytest.mark.parametrize("above", ["", "\n"])
+def test_a_row_that_lacks_a_cell_is_refused_unless_the_hospital_vouches_for_it(read, above, last):
+    with pytest.raises(WardfedError, match=r"it has 4 cells for 6 columns.*short_rows"):
+        read(NOTED + above + last, missing="drop")
+    ragged = NOTED.replace(",\n", "\n")
+    assert values(read(ragged, 'short_rows = "pad"')) == EXPECTED
+
+
+ICD = "age,dose,sex,outcome\n61,1,1882,0\n62,1,01882,0\n63,1,4019,1\n"
+BLADDER = {"categorical": {}, "keep": [{"column": "sex", "one_of": ["1882", "4019"]}]}
+
+
+@pytest.mark.parametrize("pair", [("1882", "01882"), ("1", "01"), ("18.8", "018.8")])
+def test_codes_that_differ_in_leading_zeros_may_both_be_levels(read, pair):
+    content = ICD.replace("01882", "second").replace("1882", pair[0]).replace("second", pair[1])
+    assert values(read(content, categorical={"sex": [*pair, "4019"]}))["sex"] == [0, 1, 2]
+
+
+def test_a_code_with_a_leading_zero_is_not_the_code_without_it(read):
+    assert values(read(ICD, **BLADDER))["age"] == [61, 63]
+    with pytest.raises(WardfedError, match="'01882' is none of the codes"):
+        read(ICD, categorical={"sex": ["1882", "4019"]})
+
+
+@pytest.mark.parametrize(
+    ("content", "listed", "private"),
+    [
+        (ICD.replace("61,1,1882,0\n", ""), "1882", False),
+        (ICD.replace("61,1,1882,0\n", "").replace("01882", "1882"), "01882", False),
+        (ICD.replace("1882", "7"), "7", False),
+        (ICD, "1882", True),
+    ],
+    ids=["only with a zero", "lost in a spreadsheet", "short and mixed", "private"],
+)
+def test_zeros_that_may_be_padding_are_asked_about(read, content, listed, private):
+    keep = [{"column": "sex", "one_of": [listed, "4019"]}]
+    read = partial(read, content, categorical={}, keep=keep, private=private)
+    with pytest.raises(WardfedError, match="but for leading zeros"):
+        read()
+    assert 62 in values(read(own='leading_zeros = "ignore"'))["age"]
+    assert 62 not in values(read(own='leading_zeros = "keep"'))["age"]
+
+
+def test_a_spreadsheets_error_does_not_pass_a_condition(read):
+    with pytest.raises(WardfedError, match="'#REF!' is a spreadsheet's error"):
+        read(NOTED.replace(",0,", ",0,#REF!"), keep=[{"column": "note", "none_of": "withdrawn"}])
 
 
 def test_a_row_without_values_is_predicted_for_or_logged(tmp_path, caplog):
@@ -235,3 +290,13 @@ def test_frames_as_people_have_them(tmp_path, frame):
 def test_a_frame_with_two_levels_of_names_gains_no_row(tmp_path):
     with pytest.raises(WardfedError, match="one level of column names"):
         as_file(pd.concat({"visit": FRAME}, axis=1), tmp_path, "table")
+
+
+def test_times_that_differ_by_rounding_error_are_tied(tmp_path):
+    study, frames = patient_study("cox"), patients()
+    exact = run_study(tmp_path / "exact", frames, study).coefficients
+    ends = pl.col("age") + pl.col("months") / 12
+    frames = {name: f.with_columns(months=ends - pl.col("age")) for name, f in frames.items()}
+    assert frames["h00"]["months"].n_unique() > patients()["h00"]["months"].n_unique()
+    rounded = run_study(tmp_path / "rounded", frames, study).coefficients
+    np.testing.assert_allclose(rounded["estimate"], exact["estimate"], rtol=1e-9)

@@ -47,6 +47,9 @@ FORMS = {
     "codes as floats": CLEAN.replace(",0\n", ",0.0\n").replace(",2\n", ",02\n"),
     "trailing separators": CLEAN.replace("\n", ",\n").replace("outcome,", "outcome"),
     "typographic minus": CLEAN.replace("-", "−"),
+    "a space before quotes": CLEAN.replace(",F,", ', "F",'),
+    "padded with NUL": CLEAN.replace("F", "F\0\0"),
+    "a note below": CLEAN + "\nSource: the registry\n",
     "row of totals": CLEAN + "Total,174,1202.625,,3\n",
 }
 
@@ -178,8 +181,7 @@ def test_a_decimal_comma_far_down_the_file(read):
         (HEADERLESS, "no column 'outcome'.*no header"),
         (CLEAN.split("\n")[0], "a header and no rows"),
         ("", "no table"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        ((CLEAN + "4,50,1,F,0\n" * 9000 + "é,5,1,F,0\n").encode("latin-1"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "does not read as text.*encoding"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "bytes",
 )
@@ -188,7 +190,7 @@ def test_faults_are_named(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])
+@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet", "t.sav", "t.dta", "t.sas7bdat"])
 def test_a_damaged_file_is_named(read, name):
     with pytest.raises(WardfedError, match=f"cannot read .*{name} as a table"):
         read(CLEAN, name=name)

@@ -24,6 +24,11 @@ from wardfed_deploy.draft.study import draft_study
         ("logistic", {"keep": ["age > 18"]}, {}, "data.keep.0"),
         ("logistic", {}, {"interactions": [["age", "bmi"]]}, "names 'bmi'"),
         ("logistic", {}, {"interactions": [["age", "sex"], ["sex", "age"]]}, "twice"),
+        ("logistic", {"measured": {"sex": 0}}, {}, "names 'sex', which is no column of numbers"),
+        ("logistic", {"allowed": {"age": [110, 18]}}, {}, "lowest 'age' and then the highest"),
+        ("logistic", {"beyond_limit": {"dose": "twice"}}, {}, "must be 'limit', 'half'"),
+        ("logistic", {"measured": {"age": 0}, "missing_codes": {"age": 0}}, {}, "0 is under"),
+        ("logistic", {"patient": "AGE"}, {}, "cannot also be the label or a feature"),
         ("linear", {"classes": [0, 1]}, {}, "leave out data.classes"),
         ("linear", {"numeric": [], "categorical": {}}, {}, "at least one column"),
         ("linear", {"numeric": [f"x{i}" for i in range(1000)]}, {}, "the limit is 1000"),
@@ -49,7 +54,7 @@ def drafted(folder, frame, label, **options):
         ("ILL", {}, "logistic"),
         ("pressure", {}, "linear"),
         ("visits", {"kind": "poisson"}, "poisson"),
-        ("died", {"time": "months"}, "cox"),
+        ("died", {"time": "months", "event": ["1"]}, "cox"),
     ],
 )
 def test_a_draft_runs_as_it_is(tmp_path, label, options, kind):

@@ -84,7 +84,7 @@ def read_codes(
 ) -> Vector:
     """Looks up each distinct cell once, by its `exact_code` or by its value label."""
     cells = table.text(column).fill_null("")
-    distinct = cells.unique().sort()
+    distinct = pl.Series(sorted(cells.unique()), dtype=pl.String)
     places = cells.cast(pl.Enum(distinct)).to_physical().to_numpy()
     lookup = _Lookup(table, column, meanings, [*map(exact_code, distinct)])
     found = np.empty(len(distinct))
@@ -93,7 +93,7 @@ def read_codes(
             found[place] = otherwise if (meaning := lookup.meaning(code)) is None else meaning
         except _Unclear as doubt:
             raise unreadable(table, column, places == place, *doubt.args) from None
-    return np.asarray(found[places])
+    return found.take(places)
 
 
 def read_levels(

@@ -17,12 +17,12 @@ from wardfed_common.fixed_point import Vector
 
 _SAMPLE = 5000  # values that show a column's spread
 _MOST_CODES = 4  # at one end
-_LARGEST_COUNT = 15  # zeros this close to whole numbers are patients who had none
+_FEW_STEPS = 15
 _NINES = (999, 999.9, 9999, 99999, -99, -999, -9999)
 _LONG_CODE = re.compile(r"-?(99+[5-9]|888+|777+|666+|99+\.9+)|-(99|98|97|88|77|66)")
 _SHORT_CODES = (0, -1, -7, -8, -9, 9, 77, 88, 97, 98, 99)
 # The gap that a value needs if one patient has it, if two have, and if more have.
-_LONG_GAPS, _SHORT_GAPS, _OTHER_GAPS = (0.8, 0.3, 0.1), (2.8, 2.0, 1.1), (inf, 6.0, 3.0)
+_LONG_GAPS, _SHORT_GAPS, _OTHER_GAPS = (0.8, 0.3, 0.1), (3.3, 2.0, 1.1), (inf, 6.0, 3.0)
 
 
 def placeholders(values: Vector, settled: Collection[float] = ()) -> list[float]:
@@ -72,13 +72,11 @@ def _is_apart(codes: Vector, counts: NDArray[np.intp], edge: float, rest: Vector
     needed = max(_gaps(code, edge)[min(n, 3) - 1] for code, n in zip(codes, counts, strict=True))
     if needed == inf or rest[0] == rest[-1]:
         return False
-    if codes[-1] == 0 and 0 < edge <= _LARGEST_COUNT and not (rest % 1).any():
+    if codes[-1] == 0 < edge and any(_is_count(edge, rest, digits) for digits in (0, 1)):
         return False
-    if codes[-1] < 0 <= edge and all(map(_is_usual, codes)):  # and nothing else is negative
-        if codes[-1] < -1 and (counts.sum() > 1 or (rest <= -codes[-1]).sum() >= 10):
-            return True
-        if counts.sum() > 2 and len(np.unique(rest)) >= 20:  # -1 may be the foot of a short scale
-            return True
+    is_usual = all(_gaps(code, edge) != _OTHER_GAPS for code in codes)
+    if is_usual and _is_off_the_scale(codes[-1], counts.sum(), edge, rest):
+        return True
     typical = np.median(np.abs(rest[rest != 0]))
     scaled, half = np.arcsinh(rest / typical), len(rest) // 2
     low, middle, high = np.quantile(scaled, [0.25, 0.5, 0.75])
@@ -100,5 +98,15 @@ def _gaps(code: float, edge: float) -> tuple[float, float, float]:
     return _SHORT_GAPS if code in _SHORT_CODES else _OTHER_GAPS
 
 
-def _is_usual(code: float) -> bool:
-    return _gaps(code, 0) != _OTHER_GAPS
+def _is_count(edge: float, rest: Vector, digits: int) -> bool:
+    """Zeros a few steps below the rest, as in visits or millimetres, are patients who had none."""
+    return bool(edge * 10**digits <= _FEW_STEPS and np.allclose(rest, rest.round(digits)))
+
+
+def _is_off_the_scale(code: float, count: int, edge: float, rest: Vector) -> bool:
+    """Where the rest end abruptly, at 0 or at the top of a short scale, any gap will do."""
+    if code == -1:  # which may be the foot of a short scale
+        return edge >= 0 and count > 2 and len(np.unique(rest)) >= 20
+    if code < 0:
+        return edge >= 0 and (count > 1 or np.count_nonzero(rest <= -code) >= 10)
+    return 0 < edge <= 5 < code and count * np.count_nonzero(rest == edge) >= 40

@@ -88,7 +88,10 @@ def read_rows(
     for column, gap in undecided.items():
         gaps[column] = gaps.get(column, False) | gap[~failed]
     incomplete = np.logical_or.reduce([*gaps.values()])
-    rows = Rows(columns, missing, int(failed.sum()), int(incomplete.sum())).only(~incomplete)
+    complete = pl.Series(~incomplete)
+    if incomplete.any():  # Polars reuses the memory of the parse, where NumPy would ask for more
+        columns = {name: pl.Series(v).filter(complete).to_numpy() for name, v in columns.items()}
+    rows = Rows(columns, missing, int(failed.sum()), int(incomplete.sum()))
     if rows.dropped and data.missing == "refuse":
         index = int(incomplete.argmax())
         raise table.fault(
@@ -108,7 +111,7 @@ def read_rows(
         log.info("using %s rows; of the others, %s", f"{len(rows):,}", left_out)
     if table.identifiers is None:
         return rows
-    identifiers = table.identifiers.filter(pl.Series(~incomplete))
+    identifiers = table.identifiers.filter(complete)
     patients = patient_hashes(identifiers, rows.columns)
     if patient is None:
         if doubt := doubt_about(identifiers.name, patients, rows.columns.values()):

@@ -89,7 +89,7 @@ def _percent_styles(xml: bytes) -> set[str]:
 
 def _in_ods(book: ZipFile, sheet: str) -> Marks:
     hidden, merged, row, name = [], [], 0, None
-    marks, prefixes = Marks(), {}
+    marks, prefixes = Marks(), dict[str, str]()
 
     @cache
     def short(key: str) -> str:

@@ -49,7 +49,7 @@ FORMS = {
     "typographic minus": CLEAN.replace("-", "−"),
     "a space before quotes": CLEAN.replace(",F,", ', "F",'),
     "padded with NUL": CLEAN.replace("F", "F\0\0"),
-    "a note below": CLEAN + "\nSource: the registry\n",
+    "a note below": CLEAN + "Source: the registry\n\n***\n",
     "row of totals": CLEAN + "Total,174,1202.625,,3\n",
 }
 

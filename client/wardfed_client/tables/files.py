@@ -2,15 +2,16 @@
 
 import csv
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from polars.exceptions import PanicException, PolarsError
 from python_calamine import CalamineError
 
 from wardfed_client.tables.headers import Grid, Header, Sought, places_in
@@ -29,7 +30,7 @@ LABELLED = (*READERS,)
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".data")
 LARGEST_FILE = 4 << 30  # a table is read whole, into several times its size
 
-_DAMAGE = (pl.exceptions.PolarsError, CalamineError, csv.Error, BadZipFile, ParseError)
+_DAMAGE = (PolarsError, PanicException, CalamineError, csv.Error, BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def patient_place(header: Sequence[str], taken: Collection[str] = ()) -> int | N
 
 def patient_hashes(identifiers: pl.Series, columns: Mapping[str, Vector]) -> Hashes:
     """Of each folded identifier. A row that has none is known by its values."""
+    if identifiers.dtype == pl.Binary:
+        identifiers = identifiers.bin.encode("hex")
     codes = identifiers.cast(pl.String).fill_null("").str.to_lowercase()
     codes = codes.str.replace(r"^([1-9][0-9]{0,17})\.0$", "${1}")
     odd = codes.filter(~codes.str.contains(_FOLDED)).unique()

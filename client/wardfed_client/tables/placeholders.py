@@ -22,7 +22,7 @@ _NINES = (999, 999.9, 9999, 99999, -99, -999, -9999)
 _LONG_CODE = re.compile(r"-?(99+[5-9]|888+|777+|666+|99+\.9+)|-(99|98|97|88|77|66)")
 _SHORT_CODES = (0, -1, -7, -8, -9, 9, 77, 88, 97, 98, 99)
 # The gap that a value needs if one patient has it, if two have, and if more have.
-_LONG_GAPS, _SHORT_GAPS, _OTHER_GAPS = (0.8, 0.3, 0.1), (3.3, 2.0, 1.1), (inf, 6.0, 3.0)
+_LONG_GAPS, _SHORT_GAPS, _OTHER_GAPS = (0.8, 0.3, 0.1), (4.2, 2.0, 1.1), (inf, 6.0, 3.0)
 
 
 def placeholders(values: Vector, settled: Collection[float] = ()) -> list[float]:

@@ -2,12 +2,12 @@
 
 import io
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 from pathlib import Path
-from xml.etree.ElementTree import Element, fromstring, iterparse
+from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 from zipfile import ZipFile
 
 UNCALCULATED = "#UNCALCULATED!"
@@ -32,10 +32,9 @@ def read_marks(path: Path, sheet: str) -> Marks:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return _in_xls(path, sheet)
-    with ZipFile(path) as book:
-        if "content.xml" in book.namelist():
-            return _in_ods(book, sheet)
-        return _in_xlsx(book, sheet) if "xl/workbook.xml" in book.namelist() else Marks(None)
+    with suppress(LookupError, StopIteration, ValueError, ParseError), ZipFile(path) as book:
+        return _in_ods(book, sheet) if "content.xml" in book.namelist() else _in_xlsx(book, sheet)
+    return Marks(None, [])  # as of .xlsb
 
 
 def _in_xls(path: Path, sheet: str) -> Marks:
@@ -63,7 +62,9 @@ def _in_xlsx(book: ZipFile, sheet: str) -> Marks:
     # Programs that cannot calculate store no value or 0, and ask Excel to do it on opening.
     stale = any(_is_set(each, "fullCalcOnLoad") for each in index.iterfind("{*}calcPr"))
     row, hidden = -1, []
-    for element in _each(xml, "row"):
+    for _, element in iterparse(io.BytesIO(xml)):
+        if not element.tag.endswith("}row"):
+            continue
         row, column = int(element.get("r", row + 2)) - 1, -1
         hidden += [range(row, row + 1)] * _is_set(element, "hidden")
         for cell in element:
@@ -74,6 +75,7 @@ def _in_xlsx(book: ZipFile, sheet: str) -> Marks:
                 value = cell.findtext("{*}v") or ""
                 if value in ("", "0") if stale else not value and cell.get("t") != "str":
                     marks.values[row, column] = UNCALCULATED
+        element.clear()
     marks.hidden = hidden
     return marks
 
@@ -132,13 +134,6 @@ def _ods_value(cell: Element, about: dict[str, str]) -> str | float | None:
         total = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
         return (-total if duration[1] else total) / 86400
     return None
-
-
-def _each(xml: bytes, tag: str) -> Iterator[Element]:
-    for _, element in iterparse(io.BytesIO(xml)):
-        if element.tag.endswith(f"}}{tag}"):
-            yield element
-            element.clear()
 
 
 def _is_set(element: Element, attribute: str) -> bool:

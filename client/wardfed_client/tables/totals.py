@@ -1,5 +1,6 @@
 """Totals and notes under the patients' rows, which must not pass for more patients."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from wardfed_common.study_model import folded
 _OPENINGS = ("total", "totals", "grand total", "sum", "mean", "average", "median")
 # These count only under one of the above, since Max and Min are also patients.
 _SEQUELS = ("sd", "std", "stdev", "std dev", "standard deviation", "min", "max", "count", "n")
+_PATIENT = re.compile(r"#?\w[\w'.,/-]*( [\w'.-]+)?")
 _LONGEST_FOOTER = 20  # rows
 _FEWEST_TERMS = 5  # of a sum that is unlikely to match by chance
 
@@ -36,15 +38,13 @@ def headed_totals(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[i
 
 
 def notes_below(body: pl.DataFrame, rows: NDArray[np.intp], used: Collection[int]) -> list[int]:
-    """Of the last `rows`, those with words in one unused cell, set off by an empty row."""
-    notes: list[int] = []
-    below: list[int] = []
+    """Of the last `rows`, those with one unused cell, which is no identifier or name."""
+    notes = []
     for row, cells in _last_rows(body, rows):
-        if len(cells) != 1 or min(cells) in used or " " not in cells[min(cells)]:
+        (place, cell), *others = cells.items() or [(0, "")]
+        if others or place in used or _PATIENT.fullmatch(cell.strip()):
             break
-        below.append(row)
-        if row - 1 not in rows[-_LONGEST_FOOTER - 1 :]:
-            notes = [*below]
+        notes.append(row)
     return notes
 
 

@@ -1,6 +1,8 @@
 """Reads a TOML file into frozen settings, and names each setting that is wrong."""
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -27,13 +29,23 @@ def read_settings(path: Path, kind: type[S]) -> S:
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise WardfedError(f"{path} is over the limit of 1 MiB for a settings file")
-        return parse_settings(tomllib.loads(path.read_text("utf-8-sig")), kind, str(path))
+        text = path.read_text("utf-8-sig")
+        return parse_settings(tomllib.loads(text), kind, str(path))
     except OSError as error:
         raise WardfedError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise WardfedError(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise WardfedError(f"{path} is not valid TOML: {error}") from None
+        raise WardfedError(f"{path} is not valid TOML: {error}{_pasted(text, error)}") from None
+
+
+def _pasted(text: str, error: Exception) -> str:
+    """A word processor's spaces and quotation marks look just like the plain ones."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return (
+        "" if found.isascii() else f". It has a {unicodedata.name(found, 'symbol').lower()} there"
+    )
 
 
 def parse_settings(table: object, kind: type[S], source: str) -> S:

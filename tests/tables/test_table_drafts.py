@@ -164,6 +164,12 @@ def test_the_cell_that_keeps_a_column_out_is_named_only_in_the_log(draft, caplog
     assert ('Left out: "bmi"' in text, "refused" in text) == (True, False)
 
 
+def test_totals_and_notes_are_no_patients_of_a_draft(tmp_path):
+    text = PATIENTS.with_row_index("row").write_csv() + "Total,,77000,,\nSource: the registry\n"
+    (tmp_path / "a.csv").write_text(text)
+    assert tomllib.loads(draft_study(tmp_path / "a.csv", "ill"))["data"]["missing"] == "refuse"
+
+
 def test_a_draft_notices_repeated_patients(draft):
     visits = [PATIENTS.with_row_index("pid").with_columns(visit=k) for k in (1, 2)]
     study, text = draft(pl.concat(visits))

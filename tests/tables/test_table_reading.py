@@ -200,6 +200,8 @@ def test_a_damaged_file_is_named(read, name):
     ("own", "message"),
     [
         ('names = { alter = "age" }', "the study has no column 'alter'"),
+        ('sheet\xa0= "Export"', "column 6.*no-break space"),
+        ("sheet = “Export”", "left double quotation mark"),
         ('levels.sex = { W = "F" }', "maps 'W', which the study does not list"),
         ('levels.sex = { F = "x", M = "X" }', "to two levels"),
         ('names = { age = "dose" }', "'dose' would be read for two"),

@@ -129,7 +129,7 @@ def read_table(
     path, own = find_table(path), own or OwnNames()
     own = own.model_copy(update={"sheet": sheet or own.sheet})
     grid = _read(path, Sought([*wanted.values()] if wanted else None, columns, label, own, private))
-    header, body = grid.header, grid.body
+    header, body, takes_all = grid.header, grid.body, not wanted
     wanted = wanted or {name.strip(): name for name in header.names if name.strip()}
     places = places_in(path, header.names, wanted)
     cells = pl.DataFrame({column: _dated(body.to_series(at)) for column, at in places.items()})
@@ -137,13 +137,17 @@ def read_table(
     # Only text and sheets have a layout. Elsewhere a row of missing values is still a patient's.
     has_layout = path.suffix.lower() not in (*PARQUET, *LABELLED)
     filled = _filled(body) if has_layout else np.ones(len(body), bool)
-    for row in headed_totals(body, np.flatnonzero(filled), {*places.values()}):
+    # Where every column is taken, a heading or a note can only be in one of them.
+    used = set[int]() if takes_all and len(places) > 2 else {*places.values()}
+    for row in headed_totals(body, np.flatnonzero(filled), used):
         if private:
             raise WardfedError(f"{path}, row {rows[row]}: it is a row of totals. Delete it")
         log.warning("%s: row %d is a row of totals, and is left out", path, rows[row])
         filled[row] = False
     if has_layout and not private:
-        filled[notes_below(body, np.flatnonzero(filled), {*places.values()})] = False
+        for row in notes_below(body, np.flatnonzero(filled), used):
+            log.info("%s: row %d is a note, and is left out", path, rows[row])
+            filled[row] = False
     labels = {column: grid.labels.get(header.names[at], {}) for column, at in places.items()}
     at = patient(header.names)
     identifiers = None if at is None else body.to_series(at).rename(header.names[at].strip())

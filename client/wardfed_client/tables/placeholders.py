@@ -108,5 +108,5 @@ def _is_off_the_scale(code: float, count: int, edge: float, rest: Vector) -> boo
     if code == -1:  # which may be the foot of a short scale
         return edge >= 0 and count > 2 and len(np.unique(rest)) >= 20
     if code < 0:
-        return edge >= 0 and (count > 1 or np.count_nonzero(rest <= -code) >= 10)
-    return 0 < edge <= 5 < code and count * np.count_nonzero(rest == edge) >= 40
+        return edge >= 0 and (count > 1 or int(np.sum(rest <= -code)) >= 10)
+    return 0 < edge <= 5 < code and count * int(np.sum(rest == edge)) >= 40

@@ -20,6 +20,7 @@ MOST_LEVELS = 12
 MOST_NUMERIC_CODES = 5  # a feature with no more distinct whole numbers is taken for codes
 LIKELY_MISSING = ("?", "-", "--")
 
+_DATE = re.compile(r"\d+([-./])\w+\1\d+")
 _MISSING = {exact_code(code) for code in (*ALWAYS_MISSING, *LIKELY_MISSING)}
 _USUAL_REFERENCES = (
     *("no", "n", "nein", "nei", "nee", "nej", "non", "false", "unchecked", "none", "negative"),
@@ -91,8 +92,7 @@ def read_column(
             values = read_numbers(read, {name: missing}, table.own.decimal)[name]
         except WardfedError as error:
             unreadable = "has cells that do not read as plain numbers"
-            is_bare = bare.str.contains(r"^[\s−+-]*[\d.,]*$")  # unlike dates, and free text
-            fault = str(error) * (2 * int(is_bare.sum()) > len(bare))
+            fault = "" if all(map(_DATE.match, numerals)) else str(error)
     is_number = is_whole or bool(np.isfinite(values).any())
     has_limits = is_number and any(re.match(BEYOND_LIMIT, code) for code in counts)
     levels: list[str] = []

@@ -69,7 +69,7 @@ def test_copies_stop_the_hospital_until_somebody_says_what_they_are(read):
 
 def test_a_column_that_only_sounds_like_an_identifier_is_asked_about(read):
     content = "patient,age,dose,sex,outcome\n" + "".join(f"yes,{k},1,F,0\n" for k in range(30))
-    with pytest.raises(WardfedError, match="only 1 values in 30 rows"):
+    with pytest.raises(WardfedError, match="30 rows belong to only 1"):
         read(content)
     assert read(content, categorical={"patient": ["no", "yes"]}).patients is None
 

@@ -62,12 +62,12 @@ def _limits(cells: pl.Series, missing: Collection[str]) -> tuple[pl.Series, NDAr
 
 def check_sums(whole: Table, kept: Table, columns: Mapping[str, Vector]) -> None:
     """A row of sums may also count the rows that `keep` leaves out, and the missing codes."""
-    table, index = kept, summing_row([*columns.values()])
-    if index is None and len(columns) > 1 and all(map(_may_hold_a_sum, columns.values())):
-        words = {name: _words(whole, name) for name in columns}
+    if len(columns) < 2:
+        return
+    table, index = kept, summing_row(columns.values())
+    if index is None and all(map(_may_hold_a_sum, columns.values())):
         with suppress(WardfedError):  # the rows that are left out need not be readable
-            raw = read_numbers(whole, words, whole.own.decimal)
-            table, index = whole, summing_row([*raw.values()])
+            table, index = whole, summing_row(_summed(whole, name, [*columns]) for name in columns)
     if index is not None and table.rows[index] in kept.rows:
         raise WardfedError(
             f"{table.path}, row {table.rows[index]}: it holds the sums of the other rows, and "
@@ -79,10 +79,11 @@ def _may_hold_a_sum(values: Vector) -> bool:
     return bool((values < 0).any() or 3 * np.nanmax(values, initial=0) >= np.nansum(values))
 
 
-def _words(table: Table, column: str) -> set[str]:
-    """The cells that a spreadsheet leaves out of a sum."""
+def _summed(table: Table, column: str, beside: Sequence[str]) -> Vector:
+    """As a spreadsheet takes them: every number, and no word."""
     cells = table.text(column)
-    return {*map(folded_code, cells.filter(~cells.str.contains(_DIGITS)).unique())}
+    words = {*map(folded_code, cells.filter(~cells.str.contains(_DIGITS)).unique())}
+    return read_numbers(table, {column: words}, table.own.decimal, beside)[column]
 
 
 def check_allowed(table: Table, columns: Mapping[str, Vector], data: Data) -> None:

@@ -42,7 +42,8 @@ def patient_hashes(identifiers: pl.Series, columns: Mapping[str, Vector]) -> Has
     if identifiers.dtype == pl.Binary:
         identifiers = identifiers.bin.encode("hex")
     codes = identifiers.cast(pl.String).fill_null("").str.to_lowercase()
-    codes = codes.str.replace(r"^([1-9][0-9]{0,17})\.0$", "${1}")
+    whole = codes.str.replace(r"^0*([1-9][0-9]*)(\.0)?$", "${1}")  # the usual cases, at speed
+    codes = whole.zip_with(codes.str.len_bytes() <= 18, codes)
     odd = codes.filter(~codes.str.contains(_FOLDED)).unique()
     codes = codes.replace(odd, pl.Series([*map(folded_code, odd)], dtype=pl.String))
     texts, copies = codes.cast(pl.Binary).to_list(), Counter[bytes]()
@@ -69,8 +70,8 @@ def doubt_about(name: str, patients: Hashes, columns: Collection[Vector]) -> str
     where = "The line goes under [data] in the study, or in this hospital's columns file"
     if count < 5 and len(patients) >= 10 * count:
         return (
-            f"by its name {name!r} identifies patients, but it has only {count} values in "
-            f"{len(patients):,} rows. {own_rows}. If it is right, say {together}. {where}"
+            f"by its name {name!r} identifies patients, but by it {len(patients):,} rows belong "
+            f"to only {count}. {own_rows}. If it is right, say {together}. {where}"
         )
     if np.mean(np.bincount(patient, differs)[repeated] == 0) >= _MOST_COPIES:
         return (

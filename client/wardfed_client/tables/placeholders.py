@@ -48,8 +48,15 @@ def _outermost(values: Vector, aside: list[float]) -> list[float]:
         for step in (1, -1):
             codes, edge = ends[::step][:size], ends[::step][size]
             rest = sample[step * sample >= step * edge][::step]
-            if len(rest) > 1 and _is_apart(codes, counts[::step][:size], edge, rest):
-                return [*map(float, codes)]
+            shared = counts[::step][:size]
+            needs = np.array(
+                [_gaps(c, edge)[min(n, 3) - 1] for c, n in zip(codes, shared, strict=True)]
+            )
+            suspect = needs < inf  # a lone typing error further out hides nothing
+            if suspect[-1] and len(rest) > 1 and rest[0] != rest[-1]:
+                codes, count = codes[suspect], int(shared[suspect].sum())
+                if _is_apart(codes, count, needs[suspect].max(), edge, rest):
+                    return [*map(float, codes)]
     return []
 
 
@@ -67,15 +74,12 @@ def _is_spike(code: float, distinct: Vector, counts: NDArray[np.intp]) -> bool:
     return bool(counts[place] >= 3 + 3 * np.median(around))
 
 
-def _is_apart(codes: Vector, counts: NDArray[np.intp], edge: float, rest: Vector) -> bool:
+def _is_apart(codes: Vector, count: int, needed: float, edge: float, rest: Vector) -> bool:
     """`codes` and `rest` run inwards from one end, and `edge` is the first value of the rest."""
-    needed = max(_gaps(code, edge)[min(n, 3) - 1] for code, n in zip(codes, counts, strict=True))
-    if needed == inf or rest[0] == rest[-1]:
-        return False
     if codes[-1] == 0 < edge and any(_is_count(edge, rest, digits) for digits in (0, 1)):
         return False
     is_usual = all(_gaps(code, edge) != _OTHER_GAPS for code in codes)
-    if is_usual and _is_off_the_scale(codes[-1], counts.sum(), edge, rest):
+    if is_usual and _is_off_the_scale(codes[-1], count, edge, rest):
         return True
     typical = np.median(np.abs(rest[rest != 0]))
     scaled, half = np.arcsinh(rest / typical), len(rest) // 2

@@ -1,7 +1,7 @@
 """Totals and notes under the patients' rows, which must not pass for more patients."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import polars as pl
@@ -57,13 +57,11 @@ def _last_rows(body: pl.DataFrame, rows: NDArray[np.intp]) -> Iterator[tuple[int
         yield int(row), {place: cell for place, cell in enumerate(cells) if (cell or "").strip()}
 
 
-def summing_row(columns: Sequence[Vector]) -> int | None:
+def summing_row(columns: Iterable[Vector]) -> int | None:
     """The row that holds the sum of the others in every column, whatever it is headed."""
-    if len(columns) < 2:
-        return None
-    rows, terms = np.ones(len(columns[0]), dtype=bool), 0
+    rows, terms = np.ones(1, dtype=bool), 0
     for values in columns:
-        rows &= np.abs(2 * values - np.nansum(values)) <= 1e-4 * np.abs(values)
+        rows = rows & (np.abs(2 * values - np.nansum(values)) <= 1e-4 * np.abs(values))
         if not np.any(rows):
             return None
         terms = max(terms, int((np.abs(values) > 0).sum()) - 1)

@@ -1,9 +1,9 @@
 """Reads the sheet of a workbook that holds the table, with every cell as text."""
 
 import re
-from collections.abc import Sequence
 from datetime import datetime, time, timedelta
 from pathlib import Path
+from typing import cast
 from zipfile import ZipFile, is_zipfile
 
 import polars as pl
@@ -87,9 +87,7 @@ def _best_sheet(
 
 def _cells(sheet: CalamineSheet, most: int | None = None) -> Cells:
     """From A1 on."""
-    rows: Sequence[list[object]]
-    rows = sheet.to_python(False, most, preserve_errors=True, empty_as_none=True)  # type: ignore[assignment]
-    return [*rows]
+    return cast(Cells, sheet.to_python(False, most, preserve_errors=True, empty_as_none=True))
 
 
 def _top(sheet: CalamineSheet) -> list[list[str]]:
@@ -124,8 +122,8 @@ def _skipped(path: Path, rows: Cells, marks: Marks, above: int, sought: Sought) 
     hidden = [at for span in spans for at in span if any(map(_text, rows[at]))]
     if hidden and choice is None:
         raise WardfedError(
-            f"{path}: {len(hidden):,} rows are hidden or filtered out, from row {hidden[0] + 1} "
-            f"on. Show them or delete them, or else say which is meant, with "
+            f"{path}: rows are hidden or filtered out, from row {hidden[0] + 1} on "
+            f"({len(hidden):,} in all). Show them or delete them, or else say which is meant, with "
             'hidden_rows = "use" or hidden_rows = "skip" in a columns file'
         )
     if hidden:

@@ -95,12 +95,11 @@ def read_column(
             fault = "" if all(map(_DATE.match, numerals)) else str(error)
     is_number = is_whole or bool(np.isfinite(values).any())
     has_limits = is_number and any(re.match(BEYOND_LIMIT, code) for code in counts)
+    may_be_levels = is_labelled or (has_limits and most_codes > 0) or not is_number
     levels: list[str] = []
     if is_whole and len(counts) <= min(most_codes, counts.total() / 2):
         levels = sorted(counts, key=int)
-    elif (is_labelled or (has_limits and most_codes) or not is_number) and len(
-        counts
-    ) <= MOST_LEVELS:
+    elif may_be_levels and len(counts) <= MOST_LEVELS:
         levels = sorted(counts, key=int if is_whole else None)
     levels.sort(key=lambda code: folded(labels.get(code, code)) not in _USUAL_REFERENCES)
     if levels:

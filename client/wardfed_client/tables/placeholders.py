@@ -52,8 +52,8 @@ def _outermost(values: Vector, aside: list[float]) -> list[float]:
             needs = np.array(
                 [_gaps(c, edge)[min(n, 3) - 1] for c, n in zip(codes, shared, strict=True)]
             )
-            suspect = needs < inf  # a lone typing error further out hides nothing
-            if suspect[-1] and len(rest) > 1 and rest[0] != rest[-1]:
+            suspect = needs < inf  # a lone typing error further out hides no heap
+            if (suspect.all() or shared[-1] > 2) and len(rest) > 1 and rest[0] != rest[-1]:
                 codes, count = codes[suspect], int(shared[suspect].sum())
                 if _is_apart(codes, count, needs[suspect].max(), edge, rest):
                     return [*map(float, codes)]

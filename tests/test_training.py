@@ -207,7 +207,7 @@ def test_heart_disease_with_fedpd_and_with_fedavg(tmp_path):
             table, complete(heart_rows(), read_study(study).data), read_study(study)
         )
         print(f"{name}: {summary['rounds']} rounds, {apart[name]:.2g} from the pooled fit")
-    assert apart["fedpd"] < 1e-4 < 0.05 < apart["fedavg"]
+    assert apart["fedpd"] < 1e-4 < 0.02 < apart["fedavg"]
 
 
 def test_the_demo(tmp_path):

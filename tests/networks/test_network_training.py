@@ -250,11 +250,7 @@ def test_rounds_given_at_their_default_are_the_same_study(tmp_path):
         (TWO | {"label": "y", "numeric": ["x"]}, CNN, 'go with kind = "mlp"'),
         (TWO | {"numeric": ["x"]}, MLP, "data.label: it is required"),
         (TWO | {"window": [5, 1]}, CNN, "data.window"),
-        (
-            TWO | {"label": "y", "numeric": ["x"], "patient": "id"},
-            {"kind": "logistic"},
-            "data.patient",
-        ),
+        (TWO | {"label": "y", "numeric": ["x"], "size": [8]}, {"kind": "logistic"}, "data.size"),
         (TWO, CNN | {"weights": "start.pt"}, "model.weights"),
         (TWO | {"size": [5000, 5000]}, CNN, "over the limit"),
         (TWO | {"size": [2000, 2000]}, MLP, "the limit is 150,000,000"),

@@ -85,7 +85,7 @@ def test_natural_heaps_and_tails_pass(kind):
 )
 def test_no_published_column_is_stopped(file, site):
     for name, rows in pd.read_csv(shared(f"data/{file}.csv")).groupby(site):
-        rows = rows.drop(columns="HOSPNUM", errors="ignore")  # a name, though written as a number
+        rows = rows.drop(columns=["HOSPNUM", "OCCODE"], errors="ignore")  # codes, 9 for unknown
         for column, numbers in rows.select_dtypes("number").items():
             assert placeholders(numbers.to_numpy(float)) == [], (name, column)
 

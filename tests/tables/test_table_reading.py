@@ -126,6 +126,13 @@ def test_missing_codes_belong_to_their_column(read):
     assert (rows.dropped, rows.missing.tolist()) == (3, [0, 2, 2, 0])
 
 
+def test_a_row_that_is_dropped_anyway_needs_no_known_level(read):
+    rows = read(CLEAN + "4,,1,X,0\n", missing="drop")
+    assert (values(rows), rows.missing.tolist()) == (EXPECTED, [0, 1, 0, 0])
+    with pytest.raises(WardfedError, match="row 6, column 'sex': 'X' is none"):
+        read(CLEAN + "4,,1,X,0\n5,50,1,X,0\n", missing="drop")
+
+
 def test_an_empty_cell_may_be_a_level(read):
     rows = read(CLEAN.replace("F", ""), categorical={"sex": {"M": "M", "unknown": ["", "F"]}})
     assert values(rows)["sex"] == [1, 0, 0]

@@ -1,19 +1,22 @@
 """Looks a column's cells up among the study's codes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, nan
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from wardfed_client.tables.cells import SHEET_ERROR, unreadable
+from wardfed_client.tables.codes import level_places, missing_codes
 from wardfed_client.tables.files import Table
 from wardfed_client.tables.text_files import NAME_ENCODING
+from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
-from wardfed_common.study_model import exact_code, folded_code
+from wardfed_common.study_model import Data, codes_of, exact_code, folded_code
 
 _LONGEST_PADDED = 3  # digits, as in 007; the zeros of a longer code are seldom padding
 _LIST_IT = (
@@ -96,17 +99,16 @@ def read_codes(
     return found.take(places)
 
 
-def read_levels(
-    table: Table,
-    column: str,
-    codes: Mapping[str, int],
-    missing: Collection[str],
-    spelt: Sequence[str],
-) -> Vector:
-    """The place of each cell's level in the study's list. `spelt` are the codes to show."""
-    levels = read_codes(table, column, {**dict.fromkeys(missing, nan), **codes})
-    if (unknown := np.isinf(levels)).any():
-        problem = f"is none of the codes {', '.join(map(repr, spelt))}"
-        remedy = f"Correct it, or list it as a level's code or under {_LIST_IT}"
-        raise unreadable(table, column, unknown, problem, remedy)
-    return levels
+def read_levels(table: Table, column: str, data: Data) -> Vector:
+    """The place of each cell's level in the study's list, or infinity if it has none."""
+    missing = dict.fromkeys(missing_codes(column, data, table.own), nan)
+    return read_codes(table, column, {**missing, **level_places(column, data, table.own)})
+
+
+def unknown_level(table: Table, column: str, data: Data, rows: NDArray[np.bool_]) -> WardfedError:
+    places = level_places(column, data, table.own)
+    groups = (*codes_of(data.levels[column]), *table.own.levels.get(column, {}).values())
+    spelt = dict.fromkeys(code for group in groups for code in group if exact_code(code) in places)
+    problem = f"is none of the codes {', '.join(map(repr, spelt))}"
+    remedy = f"Correct it, or list it as a level's code or under {_LIST_IT}"
+    return unreadable(table, column, rows, problem, remedy)

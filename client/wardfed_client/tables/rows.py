@@ -10,17 +10,16 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wardfed_client.tables.amounts import check_allowed, check_measured, check_sums, read_amounts
-from wardfed_client.tables.codes import level_places, missing_codes
 from wardfed_client.tables.conditions import failing_rows
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.headers import places_in
-from wardfed_client.tables.levels import read_levels
+from wardfed_client.tables.levels import read_levels, unknown_level
 from wardfed_client.tables.own_names import OwnNames, read_own_names
 from wardfed_client.tables.patients import Hashes, doubt_about, patient_hashes, patient_place
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
-from wardfed_common.study_model import Data, codes_of, exact_code, folded
+from wardfed_common.study_model import Data, folded
 
 Mask = NDArray[np.bool_]
 Columns = Mapping[str, Vector]
@@ -171,16 +170,15 @@ def _open(
 
 def _values(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
     numbers = read_amounts(table, [name for name in names if name not in data.levels], data)
-    return {
-        name: numbers[name] if name in numbers else _levels(table, name, data) for name in names
-    }
-
-
-def _levels(table: Table, column: str, data: Data) -> Vector:
-    codes = level_places(column, data, own := table.own)
-    groups = (*codes_of(data.levels[column]), *own.levels.get(column, {}).values())
-    spelt = dict.fromkeys(code for group in groups for code in group if exact_code(code) in codes)
-    return read_levels(table, column, codes, missing_codes(column, data, own), [*spelt])
+    columns = {n: numbers[n] if n in numbers else read_levels(table, n, data) for n in names}
+    for name in (name for name in names if name not in numbers):
+        if (unknown := np.isinf(columns[name])).any():
+            if data.missing == "drop":  # a row that is dropped anyway needs no level
+                unknown &= ~np.logical_or.reduce([np.isnan(v) for v in columns.values()])
+            if unknown.any():
+                raise unknown_level(table, name, data, unknown)
+            columns[name] = np.where(np.isinf(columns[name]), 0.0, columns[name])
+    return columns
 
 
 def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> None:

@@ -43,6 +43,12 @@ def unnamed_levels(column: Column) -> list[str]:
     return [level for level in rare_levels(column) if len(level) > 3 and not level.isdigit()]
 
 
+def listed_levels(column: Column, rows: Mask) -> list[str]:
+    """A study ends at a level that no complete row has."""
+    found = (column.levels[int(place)] for place in np.unique(column.values[rows]))
+    return [level for level in found if level not in unnamed_levels(column)]
+
+
 def _varies(column: Column, rows: Mask) -> bool:
     if column.levels:
         return len(column.levels) - len(rare_levels(column, rows)) >= 2

@@ -7,7 +7,7 @@ from textwrap import wrap
 
 from wardfed_common.config import toml_text
 from wardfed_deploy.draft.columns import LIKELY_MISSING, Column
-from wardfed_deploy.draft.features import Features, unnamed_levels
+from wardfed_deploy.draft.features import Features, listed_levels
 
 Groups = Mapping[str, Sequence[str]]
 
@@ -62,7 +62,7 @@ def text_of(draft: Draft) -> str:
     if coded := [column for column in chosen.columns if column.levels]:
         lines += ["", "[data.categorical]  # the first level is the reference"]
         for column in coded:
-            levels = [level for level in column.levels if level not in unnamed_levels(column)]
+            levels = listed_levels(column, chosen.rows)
             lines.append(f"{toml_text(column.name)} = {_levels(column, levels)}")
     return "\n".join([*lines, "", "[model]", f'kind = "{draft.kind}"', ""])
 

@@ -47,6 +47,9 @@ FORMS = {
     "codes as floats": CLEAN.replace(",0\n", ",0.0\n").replace(",2\n", ",02\n"),
     "trailing separators": CLEAN.replace("\n", ",\n").replace("outcome,", "outcome"),
     "typographic minus": CLEAN.replace("-", "−"),
+    "a space before quotes": CLEAN.replace(",F,", ', "F",'),
+    "padded with NUL": CLEAN.replace("F", "F\0\0"),
+    "a note below": CLEAN + "Source: the registry\n\n***\n",
     "row of totals": CLEAN + "Total,174,1202.625,,3\n",
 }
 
@@ -123,6 +126,13 @@ def test_missing_codes_belong_to_their_column(read):
     assert (rows.dropped, rows.missing.tolist()) == (3, [0, 2, 2, 0])
 
 
+def test_a_row_that_is_dropped_anyway_needs_no_known_level(read):
+    rows = read(CLEAN + "4,,1,X,0\n", missing="drop")
+    assert (values(rows), rows.missing.tolist()) == (EXPECTED, [0, 1, 0, 0])
+    with pytest.raises(WardfedError, match="row 6, column 'sex': 'X' is none"):
+        read(CLEAN + "4,,1,X,0\n5,50,1,X,0\n", missing="drop")
+
+
 def test_an_empty_cell_may_be_a_level(read):
     rows = read(CLEAN.replace("F", ""), categorical={"sex": {"M": "M", "unknown": ["", "F"]}})
     assert values(rows)["sex"] == [1, 0, 0]
@@ -178,8 +188,7 @@ def test_a_decimal_comma_far_down_the_file(read):
         (HEADERLESS, "no column 'outcome'.*no header"),
         (CLEAN.split("\n")[0], "a header and no rows"),
         ("", "no table"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        ((CLEAN + "4,50,1,F,0\n" * 9000 + "é,5,1,F,0\n").encode("latin-1"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "does not read as text.*encoding"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "bytes",
 )
@@ -188,7 +197,7 @@ def test_faults_are_named(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])
+@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet", "t.sav", "t.dta", "t.sas7bdat"])
 def test_a_damaged_file_is_named(read, name):
     with pytest.raises(WardfedError, match=f"cannot read .*{name} as a table"):
         read(CLEAN, name=name)
@@ -198,6 +207,8 @@ def test_a_damaged_file_is_named(read, name):
     ("own", "message"),
     [
         ('names = { alter = "age" }', "the study has no column 'alter'"),
+        ('sheet\xa0= "Export"', "column 6.*no-break space"),
+        ("sheet = “Export”", "left double quotation mark"),
         ('levels.sex = { W = "F" }', "maps 'W', which the study does not list"),
         ('levels.sex = { F = "x", M = "X" }', "to two levels"),
         ('names = { age = "dose" }', "'dose' would be read for two"),

@@ -16,10 +16,9 @@ from wardfed_client.networks.labels import are_classes, labels_from, labels_in
 from wardfed_client.networks.listing import LABEL, column_named, texts_of
 from wardfed_client.networks.signal_table import FIRST_COLUMN, signals_in, whole_table
 from wardfed_client.networks.sorting import is_record
-from wardfed_client.tables.cells import ALWAYS_MISSING
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.own_names import OwnNames, read_own_names
-from wardfed_client.tables.rows import read_features, read_rows
+from wardfed_client.tables.rows import Rows, read_features, read_rows
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
@@ -46,6 +45,8 @@ class Examples:
     """The folder of class folders, if that is where the files are."""
     validation_from: int = MOST_EXAMPLES
     """The examples from here on are the file's own validation set."""
+    table: Rows | None = None
+    """Where the examples are a table's rows."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -58,6 +59,7 @@ class _Request:
     purpose: Purpose
     samples: int
     is_format_1: bool
+    private: bool
 
     def column(self, name: str) -> str:
         return self.own.names.get(name, name)
@@ -79,10 +81,12 @@ def read_examples(
     purpose: Purpose,
     samples: int = 0,
     is_format_1: bool = False,
+    *,
+    private: bool = False,
 ) -> Examples:
-    """The last two are of a saved model: the length of its signals, and its format."""
+    """`samples`, the length of its signals, and `is_format_1` are of a saved model."""
     data = data.model_copy(update={"label": data.label or LABEL})
-    request = _Request(data, read_own_names(columns, data), purpose, samples, is_format_1)
+    request = _Request(data, read_own_names(columns, data), purpose, samples, is_format_1, private)
     if data.features:
         examples = _from_features(path, columns, request)
     else:
@@ -231,15 +235,18 @@ def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Example
 
 def _open(path: Path, files: Sequence[Path], request: _Request) -> tuple[Table, bool]:
     """A list of files is found by the study's names, whatever stands above or beside them."""
-    data, header, sheet = request.data, request.header, request.own.sheet
+    data, header = request.data, request.header
     label = data.label if request.purpose != "predict" else None
     names = [*map(request.column, filter(None, [data.file, label, request.patient]))]
+    own, private, wanted = request.own, request.private, dict(zip(names, names, strict=True))
     try:
-        return read_table(path, dict(zip(names, names, strict=True)), header, sheet), True
+        return read_table(path, wanted, header, own=own, private=private), True
     except WardfedError:
         if files:
             raise
-        table, has_header = whole_table(path, request.column(data.label), header, sheet)
+        table, has_header = whole_table(
+            path, request.column(data.label), header, own=own, private=private
+        )
         if column_named(table, names[0]):
             raise
         return table, has_header
@@ -264,21 +271,16 @@ def _check_one_label_each(examples: Examples, table: Table) -> None:
 
 
 def _from_features(path: Path, columns: Path | None, request: _Request) -> Examples:
-    data, own, patient = request.data, request.own, request.patient
-    if patient:  # read as one more column of levels, it follows the rows that are kept
-        table = read_table(path, {patient: request.column(patient)}, request.header, own.sheet)
-        codes = {*map(folded_code, texts_of(table, patient))} - {*map(folded_code, ALWAYS_MISSING)}
-        levels = sorted(codes)
-        data = data.model_copy(update={"categorical": data.categorical | {patient: tuple(levels)}})
-    if request.purpose == "predict":
-        values = read_features(path, data, columns)
-    else:
-        values = read_rows(path, data, "mlp", columns).columns
-    rows = np.stack([values[name] for name in request.data.features], axis=1, dtype=np.float32)
+    data, table = request.data, None
+    if request.purpose != "predict":
+        training = request.purpose == "train"
+        table = read_rows(path, data, "mlp", columns, training=training, private=request.private)
+    values = table.columns if table else read_features(path, data, columns)
+    rows = np.stack([values[name] for name in data.features], axis=1, dtype=np.float32)
     return Examples(
         "table",
         lambda index: Example(rows[index][None]),
         lambda index: f"{path}, usable row {index + 1}",
         values.get(data.label, np.full(len(rows), nan)),
-        [levels[int(place)] for place in values[patient]] if patient else [],
+        table=table,
     )

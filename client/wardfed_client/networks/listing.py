@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wardfed_client.networks.sorting import is_example, sort_files
-from wardfed_client.tables.files import PARQUET, TEXT, WORKBOOKS, Table
+from wardfed_client.tables.files import LABELLED, PARQUET, TEXT, WORKBOOKS, Table
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
 from wardfed_common.study_model import folded
 
-TABLES = (*TEXT, *WORKBOOKS, *PARQUET)
+TABLES = (*TEXT, *WORKBOOKS, *PARQUET, *LABELLED)
 LABEL = "label"
 
 

@@ -16,6 +16,7 @@ from wardfed_client.contract import Keys, Site
 from wardfed_client.networks.examples import Examples
 from wardfed_client.networks.form import NOBODY, Identifiers, Indices
 from wardfed_client.networks.sorting import is_dicom, start_of
+from wardfed_client.repeats import by_least_row
 from wardfed_client.row_record import copy_numbers
 from wardfed_client.tables.row_keys import held_out
 from wardfed_common.errors import WardfedError
@@ -34,21 +35,26 @@ def patient_keys(examples: Examples, used: Indices, keys: Keys, site: Site) -> K
     `keys` are those examples' own. Copies of a picture or signal are one patient's, while equal
     rows of a table are different patients'.
     """
-    own = keys + copy_numbers(keys) if examples.kind == "table" else keys
-    return _keyed(patients_of(examples, used, site), own)
+    if table := examples.table:
+        return keys + copy_numbers(keys) if table.patients is None else table.patients[used]
+    return _keyed(patients_of(examples, used, site), keys)
 
 
 def held_examples(
     examples: Examples, used: Indices, keys: Keys, share: float, site: Site
 ) -> NDArray[np.bool_]:
     """Where a patient is unknown, `keys` decide, so that copies of an example stay together."""
+    seed = site.study.training.seed
+    if examples.table and (known := examples.table.patients) is not None:
+        fates = known[used] if _setting(site) else by_least_row(keys, known[used])
+        return held_out(fates, share, seed, site.name)
     patients, is_validation = patients_of(examples, used, site), used >= examples.validation_from
     keys, unknown = _keyed(patients, keys), patients.count("")
     if examples.patients:
         is_validation = np.isin(keys, keys[is_validation])
-    elif known := len({*patients} - {""}):
+    elif named := len({*patients} - {""}):
         log.info(
-            f"by their DICOM headers or folders, {len(used) - unknown:,} examples are of {known:,} "
+            f"by their DICOM headers or folders, {len(used) - unknown:,} examples are of {named:,} "
             'patients: if they are not, set data.patient to a column, or to "" for one example each'
         )
     if unknown and _setting(site) is None:
@@ -56,12 +62,14 @@ def held_examples(
             f"{unknown:,} examples are each taken for a patient of its own: if they are not, "
             "set data.patient"
         )
-    return is_validation | held_out(keys, share, site.study.training.seed, site.name)
+    return is_validation | held_out(keys, share, seed, site.name)
 
 
 def patients_of(examples: Examples, used: Indices, site: Site) -> list[str]:
     """Of each example in use; "" where it is a patient of its own."""
     indices = used.tolist()
+    if examples.table and examples.table.patients is not None:
+        return [*map(str, examples.table.patients[used].tolist())]
     if examples.patients:
         return [examples.patients[index] for index in indices]
     if _setting(site) == "" or not examples.files:

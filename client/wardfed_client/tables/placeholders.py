@@ -76,6 +76,8 @@ def _is_spike(code: float, distinct: Vector, counts: NDArray[np.intp]) -> bool:
 
 def _is_apart(codes: Vector, count: int, needed: float, edge: float, rest: Vector) -> bool:
     """`codes` and `rest` run inwards from one end, and `edge` is the first value of the rest."""
+    if codes[-1] == 0 < edge and count > 2 and _keeps_clear_of_zero(rest):
+        return True
     if codes[-1] == 0 < edge and any(_is_count(edge, rest, digits) for digits in (0, 1)):
         return False
     is_usual = all(_gaps(code, edge) != _OTHER_GAPS for code in codes)
@@ -100,6 +102,13 @@ def _gaps(code: float, edge: float) -> tuple[float, float, float]:
     if _LONG_CODE.fullmatch(f"{code:.7g}") or (code in _SHORT_CODES and code < 0 < edge):
         return _LONG_GAPS
     return _SHORT_GAPS if code in _SHORT_CODES else _OTHER_GAPS
+
+
+def _keeps_clear_of_zero(rest: Vector) -> bool:
+    """As a concentration in the blood does: its values thin out, several steps short of zero."""
+    steps, (least, low, middle) = np.diff(np.unique(rest)), np.quantile(rest, [0, 0.1, 0.5])
+    is_clear = low > 0.5 * middle and least > 0.15 * middle and least < 0.9 * low
+    return bool(len(steps) >= 10 and is_clear and least > 2.5 * np.median(steps))
 
 
 def _is_count(edge: float, rest: Vector, digits: int) -> bool:

@@ -1,6 +1,9 @@
 """A hospital's part in a study: from an ask to an answer, with its state saved in between."""
 
+import json
+import math
 import uuid
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from wardfed_client.journal import Journal
 from wardfed_client.privacy.budget import statement
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common.attest import sign_contribution
-from wardfed_common.consent import PROTOCOL, fingerprints
+from wardfed_common.consent import PROTOCOL, digests, fingerprints
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys
@@ -37,6 +40,8 @@ from wardfed_common.wire_pb2 import (
     Step,
 )
 
+METRICS = "metrics.json"
+
 
 def site_of(
     kit: Kit, study_file: Path, data: Path | None, columns: Path | None, policy: Path | None = None
@@ -55,7 +60,7 @@ def introduction(kit: Kit, site: Site) -> Hello:
         session=uuid.uuid4().hex,
         study=site.study.name,
         edition=site.study.edition,
-        settings=fingerprints(site.study, site.study_file),
+        settings=digests(kit, site.study, site.study_file),
         key_ids=kit.key_ids(),
     )
 
@@ -69,7 +74,7 @@ class Hospital:
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
         self._problems: dict[bytes, Problem] = {}
-        self.journal = Journal(self.folder, site.study, self._hello.settings)
+        self.journal = Journal(self.folder, site.study, fingerprints(site.study, site.study_file))
         self._disclosure = disclosure_of(kit, site, state)
 
     @cached_property
@@ -171,7 +176,8 @@ class Hospital:
             try:
                 if ask.ending.failed:
                     raise StudyError(ask.ending.cause)
-                answer.report.metrics.update(self._save_result(ask, self._basis(ask, parcel)))
+                metrics = self._save_result(ask, self._basis(ask, parcel))
+                answer.report.metrics.update(_for_servers(metrics))
             except StudyError as error:
                 answer.failure = str(error)
             self.journal.state.confirmation.CopyFrom(answer)
@@ -193,6 +199,8 @@ class Hospital:
         )
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
+            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            (draft / METRICS).write_text(json.dumps(finite, indent=2) + "\n")
             settings, privacy = self.journal.state.settings, statement(self.site.study)
             provenance.stamp(draft, provenance.provenance_of(ask, settings, privacy))
         log_ending(ending)
@@ -213,6 +221,16 @@ class Hospital:
         if ask.key_id not in self._keys:
             self._keys[ask.key_id] = self.kit.hospital_keys(ask.key_id)
         return self._keys[ask.key_id]
+
+
+def _for_servers(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Without the number of rows, which the last digits of a ratio of counts would give too."""
+    ratios = {"accuracy", "sensitivity", "specificity", "auc", "concordance"}
+    return {
+        name: round(value, 4) if name in ratios else value
+        for name, value in metrics.items()
+        if name != "evaluated_rows"
+    }
 
 
 def _fault(values: Values) -> str:

@@ -3,24 +3,49 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.factory import factory_code
 from wardfed_common.identity import Identity, Role
+from wardfed_common.kit import Kit
 from wardfed_common.names import listed
 from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import Hello, Notice, Terms
 
-PROTOCOL = 1
+PROTOCOL = 2
+_RELEASE = "wardfed"
 
 # Only the central server's copy of these has any effect, and it may change during a study.
 _OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
 
 
 def fingerprints(study: Study, study_file: Path) -> dict[str, bytes]:
-    """A digest of each setting that is not at its default, and of the factory's code."""
-    table = study.model_dump(mode="json", exclude_defaults=True, exclude={"edition"})
+    """What a node remembers of a study: the settings that are not at their defaults.
+
+    They stay the same from release to release, can be guessed, and are never sent.
+    """
+    settings = _settings(study, study_file, with_defaults=False)
+    return {key: hashlib.sha256(value).digest()[:16] for key, value in settings.items()}
+
+
+def digests(kit: Kit, study: Study, study_file: Path) -> dict[str, bytes]:
+    """What nodes compare: every setting in force, under a key that no local server has.
+
+    The release stands for the defaults that are in the code.
+    """
+    settings = _settings(study, study_file, with_defaults=True) | {
+        _RELEASE: version("wardfed").encode()
+    }
+    return {
+        key: kit.settings_tag(f"{study.name} {key} ".encode() + value)
+        for key, value in settings.items()
+    }
+
+
+def _settings(study: Study, study_file: Path, with_defaults: bool) -> dict[str, bytes]:
+    table = study.model_dump(mode="json", exclude_defaults=not with_defaults, exclude={"edition"})
     settings: dict[str, object] = {}
     for key, value in table.items():
         if isinstance(value, dict):
@@ -32,9 +57,7 @@ def fingerprints(study: Study, study_file: Path) -> dict[str, bytes]:
             factory_code(study.model, study_file).values()
         )
     return {
-        key: hashlib.sha256(json.dumps(value).encode()).digest()[:16]
-        for key, value in settings.items()
-        if key not in _OPERATORS
+        key: json.dumps(value).encode() for key, value in settings.items() if key not in _OPERATORS
     }
 
 
@@ -89,7 +112,12 @@ def _admit_to_study(name: str, hello: Hello, terms: Terms) -> Notice:
         return terms.notices[hello.session]
     if hello.HasField("leaving"):
         return Notice(kind=Notice.RELEASE if terms.ended else Notice.WELCOME)
-    if changed := differing(terms.settings, hello.settings):
+    if terms.digests and terms.digests.get(_RELEASE) != hello.settings.get(_RELEASE):
+        return _refuse(
+            "it runs another release of wardfed than the central server: install the same"
+        )
+    # A local server that an earlier release left with a finished study has no digests.
+    if terms.digests and (changed := differing(terms.digests, hello.settings)):
         return _refuse(f"its study file differs from the central server's in {changed}")
     if terms.key_id not in hello.key_ids:
         return _refuse(

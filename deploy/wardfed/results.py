@@ -1,5 +1,6 @@
 """Runs a study on this machine, with every node a real process, and gathers its results."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,7 @@ def simulate(
     return Results(
         summary["converged"],
         summary["exchanges"],
-        summary["metrics"],
+        json.loads((results / "metrics.json").read_bytes()),
         pl.read_csv(results / "coefficients.csv", schema_overrides=_TEXT, infer_schema_length=None),
         load_model(results / "model"),
         {member: folder / "report.html" for member, folder in folders.items()},

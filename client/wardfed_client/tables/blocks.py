@@ -16,7 +16,7 @@ def pack(blocks: Blocks) -> Vector:
 def unpack(total: Vector, like: Blocks) -> Blocks:
     """Blocks are only ever added at the end, and a total from before then has zeros for them."""
     *cuts, size = np.cumsum([block.size for block in like.values()])
-    parts = np.split(np.pad(total, (0, size - len(total))), cuts)
+    parts = np.split(np.pad(total[:size], (0, max(0, size - len(total)))), cuts)
     return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 

@@ -16,8 +16,6 @@ from wardfed_client.tables.summary import level_counts
 from wardfed_client.tables.survival import survival_sums
 from wardfed_common.fixed_point import Vector
 
-_FEWEST_BINS, _MOST_BINS = 4, 1000
-
 
 @dataclass(frozen=True)
 class Part:
@@ -53,9 +51,7 @@ def evaluation_sums(plan: Plan, part: Part, centre: Vector, inverse: Vector) -> 
 
 
 def shared_edges(plan: Plan, centre: Vector) -> Vector:
-    """Bins of risk that hold `smallest_count` patients on average, so the histogram hides them."""
-    rows = plan.latest["rows"][1 if plan.data.holdout else 0]
-    bins = int(np.clip(rows // plan.smallest_rows, _FEWEST_BINS, _MOST_BINS))
+    bins = scores.bin_count(plan.latest["rows"][1 if plan.data.holdout else 0], plan.smallest_rows)
     if not plan.has_intercept:
         return _edges(plan, bins, 1.0)
     # Slopes on standardised terms tell roughly how far the log odds spread.

@@ -8,8 +8,9 @@ import numpy as np
 
 from wardfed_client.contract import Census, Method, Outcome, Progress
 from wardfed_client.gradient_method import GradientMethod
+from wardfed_client.report.performance import shown_figures
 from wardfed_client.tables import inference
-from wardfed_client.tables.blocks import Blocks, pack, symmetric, unpack
+from wardfed_client.tables.blocks import Blocks, symmetric, unpack
 from wardfed_client.tables.evaluation import (
     Part,
     evaluation_sums,
@@ -24,6 +25,7 @@ from wardfed_client.tables.newton import NewtonMethod
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.reporting import Findings, write_report
 from wardfed_client.tables.rows import Mask, Rows, no_rows
+from wardfed_client.tables.scores import pack_evenly
 from wardfed_client.tables.sweep import sweep
 from wardfed_common.fixed_point import Vector
 
@@ -50,7 +52,7 @@ class TableProblem:
 
     def evaluation(self, progress: Progress) -> Vector:
         centre, inverse = self._centre(progress), self._inverse(progress)
-        return pack(evaluation_sums(self.plan, self.part, centre, inverse))
+        return pack_evenly(evaluation_sums(self.plan, self.part, centre, inverse))
 
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         sums = self._opened(progress, evaluation)
@@ -58,7 +60,8 @@ class TableProblem:
             flat = sweep(symmetric(sums["hessian"])).flat
             if flat is not None:
                 raise self._newton.collinear(flat)
-        return figures(self.plan, sums) | {"held_out": float(self.plan.data.holdout > 0)}
+        shown = shown_figures(figures(self.plan, sums), sums, self.plan.smallest_rows)
+        return shown | {"held_out": float(self.plan.data.holdout > 0)}
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
         plan, centre = self.plan, self._centre(progress)

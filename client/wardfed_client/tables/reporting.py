@@ -12,8 +12,8 @@ from wardfed_client.contract import Outcome
 from wardfed_client.report import curves
 from wardfed_client.report.figures import NAMES, NONE, number, p_value, with_interval
 from wardfed_client.report.page import Report, Section, Table, render
+from wardfed_client.report.performance import performance_section
 from wardfed_client.report.plots import Estimate, Plot, forest_plot
-from wardfed_client.report.small_counts import is_small
 from wardfed_client.report.spreadsheet import as_csv
 from wardfed_client.tables.blocks import Blocks
 from wardfed_client.tables.cohort_table import cohort_section
@@ -45,7 +45,13 @@ def write_report(folder: Path, findings: Findings) -> None:
     plan, outcome, sums = findings.plan, findings.outcome, findings.sums
     sections = [cohort_section(plan, sums), _coefficient_section(findings)]
     if sums is not None:
-        sections.append(_performance_section(plan, sums, findings.edges))
+        classes = [*plan.data.levels[plan.data.label]] if "confusion" in sums else []
+        found, is_held_out = figures(plan, sums), plan.data.holdout > 0
+        sections.append(
+            performance_section(
+                found, sums, plan.smallest_rows, is_held_out, "rows", classes, findings.edges
+            )
+        )
         if plan.model.kind == "cox":
             sections.append(survival_section(plan, sums))
     ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
@@ -158,29 +164,6 @@ def _coefficient_section(findings: Findings) -> Section:
         )
     table = _coefficient_table(plan, findings.coefficients, note)
     return Section("Coefficients", [forest_plot(caption, title, effects, _has_ratios(plan)), table])
-
-
-def _performance_section(plan: Plan, sums: Blocks, edges: Vector) -> Section:
-    found, least = figures(plan, sums), plan.smallest_rows
-    rows = found.pop("evaluated_rows")
-    lead = f"On the {rows:,.0f} training rows, so these figures are optimistic."
-    if plan.data.holdout:
-        lead = f"On {rows:,.0f} held-out rows, predicted by a fit that did not see them."
-    notes, plots = [], list[str | Plot]()
-    if plan.model.kind == "logistic":
-        confusion, histogram = sums["confusion"], sums["histogram"]
-        notes.append("Each patient is given the most probable class.")
-        if len(confusion) > 2:
-            notes.append("AUC, sensitivity and specificity are means over the classes.")
-        elif is_small(confusion, least).any():
-            found |= {"sensitivity": nan, "specificity": nan}
-        if is_small(rows - confusion.trace(), least):
-            found |= {"accuracy": nan, "sensitivity": nan, "specificity": nan}
-        if np.isnan([*found.values()]).any():
-            notes.append(f"A dash hides a figure that would give away a count under {least}.")
-        plots = curves.risk_plots([*plan.data.levels[plan.data.label]], histogram, edges, least)
-    lines = [[NAMES[name], number(value)] for name, value in found.items()]
-    return Section("Performance", [lead, Table(["", "Value"], lines, " ".join(notes)), *plots])
 
 
 def _private_section(findings: Findings) -> list[Section]:

@@ -5,11 +5,24 @@ from math import sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.tables.blocks import Blocks
+from wardfed_client.tables.blocks import Blocks, pack
 from wardfed_client.tables.glm import Sample, log_probabilities
 from wardfed_common.fixed_point import Vector
 
+_FEWEST_BINS, _MOST_BINS = 4, 1000
 _SUREST = 30.0  # a log probability or log count beyond this says nothing more
+
+
+def bin_count(rows: float, least: int) -> int:
+    """Bins of risk hold `least` rows on average, so that the histogram hides them."""
+    return int(np.clip(rows // least, _FEWEST_BINS, _MOST_BINS))
+
+
+def pack_evenly(sums: Blocks) -> Vector:
+    """As long whatever the number of bins, or servers could tell the number of rows from it."""
+    binned = (sums[name] for name in ("histogram", "exits") if name in sums)
+    spare = sum(each[..., 0].size * _MOST_BINS - each.size for each in binned)
+    return np.pad(pack(sums), (0, spare))
 
 
 def bin_edges(bins: int, odds: Vector, spread: float) -> Vector:

@@ -82,7 +82,7 @@ class Kit:
         return hmac.digest(keys.derive(self._secret(OWN_KEY), purpose), data, "sha256")[:16]
 
     def settings_tag(self, data: bytes) -> bytes:
-        """A name for `data` that the hospitals and the central server can work out, and no other."""
+        """A name for `data` that the hospitals and the central server alone can work out."""
         is_server = self.identity.role == Role.SERVER
         lock = self.lock_key().public_key().public_bytes_raw() if is_server else self._secret(LOCK)
         return hmac.digest(keys.derive(lock, b"settings"), data, "sha256")[:16]

@@ -10,7 +10,7 @@ import uuid
 from harness import write_federation
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital
-from wardfed_common import flower
+from wardfed_common import farewell, flower
 from wardfed_common.consent import admit
 from wardfed_common.kit import read_kit
 from wardfed_common.study import read_study
@@ -18,7 +18,6 @@ from wardfed_common.tree import Bell, Tree, node_id, standing_after
 from wardfed_common.wire_pb2 import Ask, Standing
 from wardfed_deploy.federation import read_federation
 from wardfed_deploy.provision import provision
-from wardfed_server import strategy
 from wardfed_server.study_run import plan_study, run_study
 
 STEP = 50.0  # seconds that pass at a time
@@ -31,7 +30,7 @@ class InMemory(Tree):
         flower.own_context()
         folder.mkdir(exist_ok=True)
         self.folder, self.study, self.data, self.now = folder, study, dict(data), 0.0
-        monkeypatch.setattr(strategy, "monotonic", lambda: self.now)
+        monkeypatch.setattr(farewell, "monotonic", lambda: self.now)
         federation = write_federation(folder / "federation.toml", {"server": list(data)})
         provision(read_federation(federation), folder / "kits")
         self.is_away = lambda name, ask, waited: False

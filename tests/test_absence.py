@@ -1,7 +1,9 @@
 """Deadlines, held candidates, the quorum, drops and joins, with time under the test's control."""
 
+import json
 import logging
 import random
+import re
 
 import numpy as np
 import polars as pl
@@ -9,12 +11,13 @@ import pytest
 from pooled_fits import gaps
 from test_published_tables import HEART, HEART_HOSPITALS, complete, heart_rows
 
+import in_memory
 from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
 from in_memory import InMemory
 from wardfed_client import fedpd
 from wardfed_common.answers import fresh
 from wardfed_common.study import read_study
-from wardfed_common.wire_pb2 import FINISH, TRAIN, Ask
+from wardfed_common.wire_pb2 import FINISH, SET_UP, TRAIN, Ask
 
 DAY = 86_400
 
@@ -183,6 +186,64 @@ def test_below_three_members_a_study_ends_unconverged_with_its_last_model(quadra
     assert (summary["converged"], summary["cause"]) == (False, "fewer than 3 hospitals are left")
     assert (summary["rounds"], summary["hospitals"]) == (3, list("abc"))
     np.testing.assert_allclose(parameters(tmp_path / "a"), textbook(world, 3, {}), atol=1e-12)
+
+
+def for_a_while(names, when, seconds):
+    return lambda name, ask, waited: name in names and when(ask) and waited < seconds
+
+
+@pytest.mark.parametrize(
+    ("lost", "step"), [("abcde", TRAIN), ("cde", TRAIN), ("bcde", SET_UP), ("abcde", FINISH)]
+)
+def test_a_server_that_may_be_cut_off_drops_nobody(quadratics, caplog, lost, step):
+    """The hospitals that it still hears may be on its own side of the fault."""
+    world = quadratics(rounds=2, waiting={"drop_after": 600.0})
+    world.is_away = for_a_while(lost, lambda ask: ask.step == step, 5000)
+    summary = world.run_to_the_end()
+    assert (summary["failed"], summary["rounds"], summary["hospitals"]) == (False, 2, [*"abcde"])
+    assert not re.search("dropped [a-e]|missed|gave up", caplog.text)
+    assert all((world.folder / name / "study/model").exists() for name in "abcde")
+
+
+def test_after_an_outage_the_last_hospital_back_has_time_to_dial(quadratics, monkeypatch):
+    monkeypatch.setattr(in_memory, "STEP", 1.0)
+    world = quadratics(rounds=3, waiting={"deadline": 5.0, "drop_after": 5.0})
+    world.is_away = lambda name, ask, waited: ask.round == 2 and waited < 100 + 20 * (name == "e")
+    assert world.run_to_the_end()["hospitals"] == list("abcde")
+    assert [len(fresh(total)) for total in training_totals(world)] == [5, 5, 5]
+
+
+def test_a_study_that_ends_before_its_first_average_has_no_model(quadratics):
+    world = quadratics("abc")
+    world.is_away = gone_from(1, "c")
+    summary = world.run_to_the_end()
+    assert (summary["failed"], summary["hospitals"]) == (True, [])
+    assert not list(world.folder.glob("*/study/model"))
+
+
+def test_an_unconverged_model_names_everyone_who_trained_it_in_any_edition(quadratics):
+    for edition in (1, 2):
+        world = quadratics(rounds=4, absent="omit", edition=edition)
+        world.is_away = gone_from(3 if edition == 1 else 0, "e")
+        assert world.run_to_the_end()["hospitals"] == list("abcde")
+        assert len(training_totals(world)[-1].contributions) == 4
+        saved = json.loads((world.folder / "a/study/model/model.json").read_text())
+        assert saved["hospitals"] == saved["provenance"]["hospitals"] == list("abcde")
+
+
+def test_a_study_whose_result_nobody_saves_has_failed(quadratics):
+    world = quadratics("abc", rounds=1)
+
+    def is_away(name, ask, _):
+        if ask.step == FINISH:
+            (world.folder / "kits" / name / "policy.toml").write_text("privacy_required = true")
+            world.start(name)
+        return False
+
+    world.is_away = is_away
+    summary = world.run_to_the_end()
+    assert summary["failed"]
+    assert summary["cause"].startswith("no hospital saved the result")
 
 
 def test_the_departure_of_a_tiny_hospital_ends_the_study_rather_than_expose_it(quadratics):

@@ -97,7 +97,7 @@ def test_a_partition_of_30_seconds(linked):
     net["a"].says("at the gate")
     link.lose(100)
     gate.open()
-    net["server"].says("round 5: waiting for a, b")  # the reminder, which comes after 30 s
+    net["server"].says("round 5: waiting for a")  # the reminder, which comes after 30 s
     link.heal()
     assert net.finish(patience=180) == summary
     assert net.model("a").tobytes() == model.tobytes()

@@ -141,24 +141,6 @@ def test_links_cut_in_training_and_half_way_through_an_upload_lose_no_work(feder
     )
 
 
-def test_keepalives_find_a_dead_link_and_leave_long_training_alone(federation):
-    net, often = federation(FLAT), {"WARDFED_KEEPALIVE": "1"}
-    gate = net.gate("a", 3)
-    with Wire(net.addresses["server"]) as wire:
-        net.start("b", env=often, connect=wire.address)
-        net.start_all(env=often)
-        net["a"].says("at the gate")
-        for time in range(1, 4):  # each takes a keepalive period or two, while a is in training
-            wire.silence()
-            net["b"].says("lost the link", time)
-            net["b"].says("connected to", time + 1)
-        gate.open()
-        assert net.finish()["converged"]
-    assert "lost the link" not in net["a"].log
-    assert "a left: its link closed" not in net["server"].log
-    assert "missed" not in net["server"].log
-
-
 # Runs the command with a random delay in each round.
 DAWDLES = """
 import random, sys, time

@@ -73,6 +73,19 @@ def test_hospitals_refuse_a_server_that_has_lost_its_state(interrupted):
     assert "the central server has lost its state" in net["b"].log
 
 
+def test_a_server_that_is_restored_from_an_older_backup_is_told_so(interrupted, tmp_path):
+    net = interrupted
+    backup = shutil.copytree(net.folder / "server", tmp_path / "backup")
+    later = net.gate("b", 8)
+    net.gates.open()
+    net["b"].says("at the gate")
+    net["server"].kill()
+    later.open()
+    shutil.rmtree(net.folder / "server")
+    backup.rename(net.folder / "server")
+    net.start("server").says("[abc] stopped: .* has gone back to an older copy. Restore", 3)
+
+
 @pytest.mark.parametrize(("name", "record"), [("b", "hospital"), ("server", "server")])
 def test_a_full_disk_stops_a_node_with_the_cause(interrupted, name, record):
     net = interrupted

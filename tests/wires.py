@@ -1,8 +1,9 @@
-"""A proxy that tests put between a child and its parent, to watch or cut the link."""
+"""A proxy that tests put between a child and its parent, to watch, slow or cut the link."""
 
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 
 from wardfed_common.addresses import split_address
@@ -13,12 +14,13 @@ class Wire(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, target, connect=False, cut_after=()):
-        """The nth connection is cut when `cut_after[n]` bytes have gone up."""
+    def __init__(self, target, connect=False, cut_after=(), rate=None):
+        """The nth connection is cut when `cut_after[n]` bytes have gone up. `rate` is the most
+        bytes a second, each way."""
         super().__init__(("127.0.0.1", 0), _Forward)
         self.target, self.connect, self.cut_after = split_address(target), connect, list(cut_after)
         self.requests, self.sockets, self.up, self.cuts = [], [], bytearray(), 0
-        self.silenced = []
+        self.silenced, self.rate, self.is_down = [], rate, False
         self.address = f"127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -36,10 +38,20 @@ class Wire(socketserver.ThreadingTCPServer):
         """Today's connections swallow everything from now on, as behind a firewall that forgot."""
         self.silenced = list(self.sockets)
 
+    def go_down(self):
+        """Nothing gets through, and neither end is told."""
+        self.is_down = True
+        self.silence()
+
+    def come_back(self):
+        self.is_down = False
+
 
 class _Forward(socketserver.BaseRequestHandler):
     def handle(self):
         wire, child = self.server, self.request
+        if wire.is_down:
+            return
         if wire.connect:
             request = b""
             while not request.endswith(b"\r\n\r\n") and (byte := child.recv(1)):
@@ -54,7 +66,8 @@ class _Forward(socketserver.BaseRequestHandler):
     def pump(self, source, sink, upward):
         wire, sent = self.server, 0
         with suppress(OSError):
-            while data := source.recv(1 << 16):
+            while data := source.recv(wire.rate // 20 if wire.rate else 1 << 16):
+                time.sleep(len(data) / wire.rate if wire.rate else 0)
                 sent += len(data)
                 if upward and wire.cut_after and sent > wire.cut_after[0]:
                     wire.cut_after.pop(0)

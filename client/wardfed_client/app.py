@@ -11,24 +11,27 @@ from flwr.clientapp import ClientApp
 
 from wardfed_client.contract import Site
 from wardfed_client.hospital import Hospital, introduction
-from wardfed_common import flower, store
-from wardfed_common.errors import WardfedError
+from wardfed_common import flower
+from wardfed_common.errors import NoModel, Public
 from wardfed_common.farewell import PARTING
 from wardfed_common.kit import Kit
 from wardfed_common.link.dial import route_up
 from wardfed_common.link.uplink import Refused, Uplink
 from wardfed_common.logs import log
+from wardfed_common.state_folder import occupied
 from wardfed_common.tree import Bell
 from wardfed_common.wire_pb2 import Hello
-
-FAILURE = "it met an error, which its own log names"
-"""All that servers hear: the error itself could quote a patient's values."""
 
 # Hospitals that share a process in a simulation take turns. Hundreds of threads that all want the
 # interpreter spend their time waking each other.
 _TURN = threading.Lock()
 
 Opener = Callable[[Context], AbstractContextManager[Hospital]]
+
+
+def for_servers(error: Exception) -> str:
+    """Any other error could quote a patient's values."""
+    return str(error) if isinstance(error, Public) else "it met an error, which its own log names"
 
 
 def client_app(opener: Opener, inline: bool = False) -> ClientApp:
@@ -48,7 +51,7 @@ def client_app(opener: Opener, inline: bool = False) -> ClientApp:
 
 
 def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None:
-    with store.claimed(state):
+    with occupied(state):
         hospital = Hospital(kit, site, state)
         had_finished = hospital.journal.finished
         if not (had_finished and hospital.journal.state.released):
@@ -59,13 +62,10 @@ def run_hospital(kit: Kit, site: Site, state: Path, connect: str | None) -> None
             else:
                 _take_part(hospital, hello, connect)
     if not hospital.journal.finished:
-        return
+        return  # by its own choice
     if failure := hospital.journal.state.confirmation.failure:
-        # Only once as an exit code, or Docker would start the container again for ever.
-        if not had_finished:
-            raise WardfedError(f"the study failed: {failure}")
-        log.error(f"the study failed: {failure}")
-    elif had_finished:
+        raise NoModel(f"the study failed: {failure}")
+    if had_finished:
         log.info(
             f"the study {site.study.name} had already finished, so nothing was trained: its result "
             f"is in {hospital.folder}. For the next study, replace {site.study_file}"
@@ -91,9 +91,11 @@ def _take_part(hospital: Hospital, hello: Hello, connect: str | None) -> None:
         except Refused:
             if not hospital.journal.finished:
                 raise
-        except Exception:
-            uplink.give_up(FAILURE)
+        except Exception as error:
+            uplink.give_up(for_servers(error))
             raise
+    if not hospital.journal.finished and not uplink.notice.left:
+        raise NoModel(f"{hospital.kit.name} has no model: the study ended without it")
     if hospital.journal.finished and uplink.released:
         hospital.journal.state.released = True
         hospital.journal.save()

@@ -11,7 +11,7 @@ from wardfed_client.contract import Arrays
 from wardfed_common import store
 from wardfed_common.attest import check_head
 from wardfed_common.consent import check_unchanged
-from wardfed_common.errors import WardfedError
+from wardfed_common.errors import Public, WardfedError
 from wardfed_common.ledger import HEADS, head_line
 from wardfed_common.logs import log
 from wardfed_common.parcel import Parcel, in_memory
@@ -56,14 +56,14 @@ class Journal:
         """Refuses an ask that does not come after what this hospital has seen."""
         state = self.state
         if state.run not in (b"", ask.run) or ask.exchange < state.exchange:
-            raise WardfedError(
+            raise Public(
                 f"the central server has lost its state of the study {self._study.name}, or "
                 "has gone back to an older copy. Restore its latest state, or rename the study"
             )
         try:
             check_head(authority, ask.run, ask.head)
         except ValueError as error:
-            raise WardfedError(f"the ledger's head is not the central server's: {error}") from None
+            raise Public(f"the ledger's head is not the central server's: {error}") from None
         if not state.run and ask.after and ask.step not in (SET_UP, FINISH):
             log.warning(
                 f"no saved state in {self._folder}, though the study is past round {ask.after}: "

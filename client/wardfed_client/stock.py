@@ -11,14 +11,15 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
-from wardfed_client.app import FAILURE, client_app
+from wardfed_client.app import client_app, for_servers
 from wardfed_client.hospital import Hospital, site_of
-from wardfed_common import flower, store
+from wardfed_common import flower
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import read_kit
 from wardfed_common.logs import log, start_logging
 from wardfed_common.parcel import Parcel
+from wardfed_common.state_folder import occupied
 from wardfed_common.wire_pb2 import Notice, SignedHello
 
 
@@ -31,12 +32,15 @@ def _opened(context: Context) -> Iterator[Hospital]:
         kit = read_kit(paths["kit"], Role.HOSPITAL)
         site = site_of(kit, paths["study"], paths.get("data"), paths.get("columns"))
         start_logging(kit.name)
-        with store.claimed(paths["state"]):
-            yield Hospital(kit, site, paths["state"])
+        with occupied(paths["state"]):
+            hospital = Hospital(kit, site, paths["state"])
+            yield hospital
+        if hospital.journal.finished and (failure := hospital.journal.state.confirmation.failure):
+            log.error(f"the study failed: {failure}")
     except Exception as error:
         # A SuperNode sends the text of an exception to the server.
         log.error(str(error) if isinstance(error, WardfedError) else traceback.format_exc())
-        raise WardfedError(FAILURE) from None
+        raise WardfedError(for_servers(error)) from None
 
 
 app = client_app(_opened, inline=True)

@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError
 from wardfed_common import flower, store
 from wardfed_common.fanout import Fanout, by_child
 from wardfed_common.logs import log
-from wardfed_common.names import listed
+from wardfed_common.names import SERVER, listed
 from wardfed_common.parcel import Parcel
-from wardfed_common.tree import Tree, child_towards
+from wardfed_common.tree import Tree, child_towards, is_in_transit, is_unheard
 from wardfed_common.wire_pb2 import Answer, Ask, Member, Notice, Standing, View
 
 LINGER = 10.0
@@ -30,7 +30,13 @@ class Farewell:
         """Who has confirmed, and what they reported."""
         self._fanout = Fanout(tree)
         self._released: set[str] = set()
-        self._started = self._reminded = self.last_news = monotonic()
+        self._reminded = self.last_news = monotonic()
+        self._waited, self._looked = 0.0, tree.now
+
+    @property
+    def failure(self) -> str:
+        """Why no model can be made, or nothing if one can."""
+        return self.ask.ending.cause if self.ask.ending.failed else self.answer.failure
 
     def missing(self) -> set[str]:
         return {member.name for member in self._staying()} - set(self.answer.confirmed)
@@ -52,14 +58,23 @@ class Farewell:
                 self._tree.dismiss(child, Notice(kind=Notice.RELEASE))
         missing = self.missing()
         self._tree.view = View(server=self._tree.server, doing="finished", waiting_for=missing)
+        passed, self._looked = self._tree.now - self._looked, self._tree.now
+        awaited, standings = [m for m in self.ask.members if m.awaited], self._tree.standings()
+        cut_off = (
+            self._tree.server == SERVER
+            and not (self.answer.confirmed or self.failure)
+            and all(is_unheard(member, standings) for member in awaited)
+        )
+        if not cut_off and not any(is_in_transit(member, standings) for member in awaited):
+            self._waited += passed
         if missing and monotonic() - self._reminded > REMINDER:
             self._reminded = monotonic()
-            log.info(f"waiting for {listed(missing)} to save the result")
+            paused = "paused, as the fault may be in this server's own link: " * cut_off
+            log.info(f"{paused}waiting for {listed(missing)} to save the result")
 
     def over(self) -> bool:
-        waited = monotonic() - self._started
         if self.missing():
-            return waited > self._drop_after
+            return self._waited > self._drop_after
         children = {*by_child(self._staying(), self._tree.server), *self._local_servers()}
         return children <= self._released or monotonic() - self.last_news > LINGER
 

@@ -88,10 +88,11 @@ class Gathering(Strategy):
             failed = Answer(exchange=self._ask.exchange, failure=self._failure)
             return flower.to_arrays(Parcel(failed.SerializeToString())), None
         total = self._add(parts) if parts else None
+        missing = [] if total else self._missing()
+        self.tree.view = View(
+            server=self.tree.server, doing=describe(self._ask), waiting_for=missing
+        )
         if total is None:
-            self.tree.view = View(
-                server=self.tree.server, doing=describe(self._ask), waiting_for=self._missing()
-            )
             return None, None
         self.rounds.end(total.answer, len(self._ask.members))
         report = total.answer.report

@@ -36,4 +36,5 @@ def serve_metrics(tree: Tree, address: str | None) -> None:
         if address:
             raise WardfedError(f"cannot serve metrics on {address}: {error.strerror}") from None
         server, _ = start_http_server(0, host)
+    host = f"[{host}]" if ":" in host else host
     log.info(f"metrics at http://{host}:{server.server_port}/metrics")

@@ -38,7 +38,7 @@ class Damaged(WardfedError):
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps other processes out of a state folder. The lock dies with this one."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     fd = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -100,7 +100,7 @@ def save(path: Path, parcel: Parcel) -> None:
     envelope = Envelope(body=parcel.body, sizes=sizes).SerializeToString()
     head = _HEAD.pack(_MAGIC, FORMAT, len(envelope)) + envelope
     pieces = chain([head], *(blob.pieces() for blob in parcel.blobs), [_digest(head, parcel)])
-    write_file(path, pieces, mode=0o600)
+    write_file(path, pieces)
 
 
 def append(path: Path, start: int, data: bytes) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from logging import INFO, WARNING
 from time import monotonic
 
@@ -12,11 +12,14 @@ from flwr.serverapp import Grid
 
 from wardfed_common import flower
 from wardfed_common.logs import log
-from wardfed_common.wire_pb2 import Hello, Notice, Standing, Terms, View
+from wardfed_common.wire_pb2 import Hello, Member, Notice, Standing, Terms, View
 
 TICK = 0.25  # seconds between looks at the clock
+LONGEST_LOOK = 1.0  # of a longer gap between two looks, the rest was spent frozen or busy
 LONGEST_REASON = 500
+SECOND_COPY = "another process is connected with its kit, and keeps its place. Stop one of the two"
 
+_UNKNOWN = Standing()
 _STATE_AFTER = {
     Notice.WELCOME: Standing.PRESENT,
     Notice.WAIT: Standing.WAITING,
@@ -59,6 +62,27 @@ def standing_after(name: str, hello: Hello, verdict: Notice) -> Standing:
     return Standing(name=name, session=hello.session, state=state, reason=reason, rows=hello.rows)
 
 
+def way_to(member: Member, standings: Mapping[str, Standing]) -> list[Standing]:
+    """The standings of the local servers above a hospital, and last its own."""
+    return [standings.get(name, _UNKNOWN) for name in (*member.route, member.name)]
+
+
+def is_lost(member: Member, standings: Mapping[str, Standing]) -> bool:
+    """Not connected, and it has not said why."""
+    return standings.get(member.name, _UNKNOWN).state == Standing.GONE
+
+
+def is_unheard(member: Member, standings: Mapping[str, Standing]) -> bool:
+    """A link that has been cut looks open for a while, but its beats stop at once."""
+    way = way_to(member, standings)
+    return is_lost(member, standings) or any(each.line == Standing.QUIET for each in way)
+
+
+def is_in_transit(member: Member, standings: Mapping[str, Standing]) -> bool:
+    way = way_to(member, standings)
+    return not is_lost(member, standings) and any(each.line == Standing.BUSY for each in way)
+
+
 def node_id(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
 
@@ -77,6 +101,9 @@ class Tree(Grid):
         self.bell = bell
         self.view = View(server=server, doing="starting")
         """What the server's main thread is doing, for `wardfed status`."""
+        self.now = self.frozen = 0.0
+        """Seconds for which the main thread has, and has not, been looking at its children."""
+        self._woke = monotonic()
         self._lock = threading.RLock()
         self._standings: dict[str, Standing] = {}
         self._run = flower.empty_run()
@@ -91,6 +118,10 @@ class Tree(Grid):
 
     def wait(self) -> None:
         self.bell.wait()
+        gap = monotonic() - self._woke
+        self._woke += gap
+        self.now += min(gap, LONGEST_LOOK)
+        self.frozen += max(0, gap - LONGEST_LOOK)
 
     def standings(self) -> dict[str, Standing]:
         with self._lock:

@@ -54,6 +54,10 @@ class Frame(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     ENVELOPE_FIELD_NUMBER: _builtins.int
+    BEAT_FIELD_NUMBER: _builtins.int
+    ECHO_FIELD_NUMBER: _builtins.int
+    echo: _builtins.str
+    """down, and back up from a process that is alive"""
     @_builtins.property
     def hello(self) -> Global___Hello:
         """up"""
@@ -74,6 +78,10 @@ class Frame(_message.Message):
     def envelope(self) -> Global___Envelope:
         """either way; its blobs follow as bare messages, not in Frames"""
 
+    @_builtins.property
+    def beat(self) -> Global___Beat:
+        """either way, whenever there is nothing else to send"""
+
     def __init__(
         self,
         *,
@@ -82,16 +90,72 @@ class Frame(_message.Message):
         terms: Global___Terms | None = ...,
         notice: Global___Notice | None = ...,
         envelope: Global___Envelope | None = ...,
+        beat: Global___Beat | None = ...,
+        echo: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["beat", b"beat", "echo", b"echo", "envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beat", b"beat", "echo", b"echo", "envelope", b"envelope", "hello", b"hello", "kind", b"kind", "notice", b"notice", "roll", b"roll", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "roll", "terms", "notice", "envelope"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["hello", "roll", "terms", "notice", "envelope", "beat", "echo"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class Beat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PERIOD_FIELD_NUMBER: _builtins.int
+    RECEIVING_FIELD_NUMBER: _builtins.int
+    OUTAGE_FIELD_NUMBER: _builtins.int
+    period: _builtins.float
+    """seconds: the sender wants to hear a frame at least this often"""
+    receiving: _builtins.bool
+    """up: it is in the middle of an envelope's blobs"""
+    @_builtins.property
+    def outage(self) -> Global___Outage:
+        """down"""
+
+    def __init__(
+        self,
+        *,
+        period: _builtins.float = ...,
+        receiving: _builtins.bool = ...,
+        outage: Global___Outage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outage", b"outage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outage", b"outage", "period", b"period", "receiving", b"receiving"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Beat: _TypeAlias = Beat  # noqa: Y015
+
+@_typing.final
+class Outage(_message.Message):
+    """A server, somewhere above, that its child cannot reach."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVER_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    server: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        server: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "server", b"server"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outage: _TypeAlias = Outage  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
@@ -281,6 +345,7 @@ class Terms(_message.Message):
     PROVISIONAL_FIELD_NUMBER: _builtins.int
     DROP_AFTER_FIELD_NUMBER: _builtins.int
     DIGESTS_FIELD_NUMBER: _builtins.int
+    BEAT_FIELD_NUMBER: _builtins.int
     study: _builtins.str
     edition: _builtins.int
     run: _builtins.bytes
@@ -290,6 +355,8 @@ class Terms(_message.Message):
     provisional: _builtins.bool
     """another study may be about to replace this one"""
     drop_after: _builtins.float
+    beat: _builtins.float
+    """seconds between beats, so that clocks stop soon after a cut"""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     @_builtins.property
@@ -319,10 +386,11 @@ class Terms(_message.Message):
         provisional: _builtins.bool = ...,
         drop_after: _builtins.float = ...,
         digests: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        beat: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "drop_after", b"drop_after", "edition", b"edition", "ended", b"ended", "ended_with", b"ended_with", "key_id", b"key_id", "notices", b"notices", "provisional", b"provisional", "revoked", b"revoked", "run", b"run", "settings", b"settings", "study", b"study"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beat", b"beat", "digests", b"digests", "drop_after", b"drop_after", "edition", b"edition", "ended", b"ended", "ended_with", b"ended_with", "key_id", b"key_id", "notices", b"notices", "provisional", b"provisional", "revoked", b"revoked", "run", b"run", "settings", b"settings", "study", b"study"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -355,17 +423,21 @@ class Notice(_message.Message):
 
     KIND_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    LEFT_FIELD_NUMBER: _builtins.int
     kind: Global___Notice.Kind.ValueType
     text: _builtins.str
+    left: _builtins.bool
+    """it is released because its own `wardfed leave` has been heard"""
     def __init__(
         self,
         *,
         kind: Global___Notice.Kind.ValueType = ...,
         text: _builtins.str = ...,
+        left: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "left", b"left", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +470,25 @@ class Standing(_message.Message):
     LEFT: Standing.State.ValueType  # 5
     DONE: Standing.State.ValueType  # 6
 
+    class _Line:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _LineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Standing._Line.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LIVE: Standing._Line.ValueType  # 0
+        QUIET: Standing._Line.ValueType  # 1
+        """its beats are overdue"""
+        BUSY: Standing._Line.ValueType  # 2
+        """a sealed sum is crossing, either way"""
+
+    class Line(_Line, metaclass=_LineEnumTypeWrapper): ...
+    LIVE: Standing.Line.ValueType  # 0
+    QUIET: Standing.Line.ValueType  # 1
+    """its beats are overdue"""
+    BUSY: Standing.Line.ValueType  # 2
+    """a sealed sum is crossing, either way"""
+
     NAME_FIELD_NUMBER: _builtins.int
     ROUTE_FIELD_NUMBER: _builtins.int
     IS_SERVER_FIELD_NUMBER: _builtins.int
@@ -407,6 +498,7 @@ class Standing(_message.Message):
     ANSWERED_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    LINE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     is_server: _builtins.bool
     session: _builtins.str
@@ -416,6 +508,8 @@ class Standing(_message.Message):
     """the last exchange that it answered"""
     activity: _builtins.int
     """rises with each connection and answer"""
+    line: Global___Standing.Line.ValueType
+    """its link, while it is connected"""
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the local servers above it, from the top"""
@@ -434,10 +528,11 @@ class Standing(_message.Message):
         answered: _builtins.int = ...,
         activity: _builtins.int = ...,
         rows: Global___Rows | None = ...,
+        line: Global___Standing.Line.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "answered", b"answered", "is_server", b"is_server", "name", b"name", "reason", b"reason", "route", b"route", "rows", b"rows", "session", b"session", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "answered", b"answered", "is_server", b"is_server", "line", b"line", "name", b"name", "reason", b"reason", "route", b"route", "rows", b"rows", "session", b"session", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -479,6 +574,7 @@ class View(_message.Message):
     DOING_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
     STANDINGS_FIELD_NUMBER: _builtins.int
+    OUTAGE_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     study: _builtins.str
     doing: _builtins.str
@@ -486,6 +582,8 @@ class View(_message.Message):
     def waiting_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]: ...
+    @_builtins.property
+    def outage(self) -> Global___Outage: ...
     def __init__(
         self,
         *,
@@ -494,10 +592,11 @@ class View(_message.Message):
         doing: _builtins.str = ...,
         waiting_for: _abc.Iterable[_builtins.str] | None = ...,
         standings: _abc.Iterable[Global___Standing] | None = ...,
+        outage: Global___Outage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outage", b"outage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "server", b"server", "standings", b"standings", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "outage", b"outage", "server", b"server", "standings", b"standings", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1063,6 +1162,7 @@ class ServerState(_message.Message):
     LEDGER_START_FIELD_NUMBER: _builtins.int
     LEDGER_TAIL_FIELD_NUMBER: _builtins.int
     LEDGER_EDITION_FIELD_NUMBER: _builtins.int
+    TRAINED_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     sums: _builtins.int
     """in this edition"""
@@ -1093,6 +1193,10 @@ class ServerState(_message.Message):
 
     @_builtins.property
     def last_fresh(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def trained(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """hospitals that were in a round's average in an earlier edition"""
+
     def __init__(
         self,
         *,
@@ -1110,10 +1214,11 @@ class ServerState(_message.Message):
         ledger_start: _builtins.int = ...,
         ledger_tail: _builtins.bytes = ...,
         ledger_edition: _builtins.int = ...,
+        trained: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "usual", b"usual", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "trained", b"trained", "usual", b"usual", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

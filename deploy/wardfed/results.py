@@ -71,7 +71,7 @@ def simulate(
             on_line=on_line,
         )
     folders = {member: Path(out) / member / settings.name for member in members}
-    results = folders[summary["hospitals"][0]]
+    results = simulation.result_folder(Path(out), summary)
     return Results(
         summary["converged"],
         summary["exchanges"],

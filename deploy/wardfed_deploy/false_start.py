@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from wardfed_common.consent import PROTOCOL
-from wardfed_common.errors import WardfedError
+from wardfed_common.errors import NoModel, WardfedError
 from wardfed_common.kit import Kit
 from wardfed_common.link.dial import TIMEOUT, route_up
 from wardfed_common.link.frames import SERVICE
@@ -23,7 +23,7 @@ REASON = "it could not start, and its own log names the cause"
 def reporting_false_start(kit: Kit, connect: str | None) -> Iterator[None]:
     try:
         yield
-    except Refused:
+    except (Refused, NoModel):
         raise
     except Exception:
         with suppress(WardfedError, grpc.RpcError):  # the parent may be down

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import SERVER
+from wardfed_common.state_folder import LOG, PRIVATE
 
-LOG = "node.log"
 _NODE = [sys.executable, "-P", "-m", "wardfed_deploy.simulated_node"]
 _THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
 _OVERRIDES = {
     "no_proxy": "*",
     "WARDFED_LOG_FORMAT": "text",
+    "WARDFED_KEEPALIVE": "3600",  # on one machine, a link dies only with its process
     "WARDFED_STAY": "0",
     "WARDFED_METRICS": "",
 }
@@ -41,6 +42,7 @@ def run_nodes(groups: Sequence[Group], out: Path, on_line: OnLine | None) -> Non
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=environment,
+                umask=PRIVATE,
                 start_new_session=True,  # Ctrl-C reaches us alone, and we stop the rest
             )
             processes.append(process)
@@ -60,6 +62,10 @@ def run_nodes(groups: Sequence[Group], out: Path, on_line: OnLine | None) -> Non
             process.stdin.close()
 
 
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def _watch(
     names: Collection[str], process: "subprocess.Popen[bytes]", out: Path, events: _Events
 ) -> None:
@@ -71,8 +77,8 @@ def _watch(
             for line in (each.decode(errors="replace").rstrip() for each in process.stdout):
                 head, _, text = line.partition(": ")  # the date, the time and the node
                 node = speaker if (speaker := head.rpartition(" ")[2]) in names else node
-                (out / node).mkdir(exist_ok=True)
-                with (out / node / LOG).open("a", encoding="utf-8") as file:
+                (out / node).mkdir(0o700, exist_ok=True)
+                with open(out / node / LOG, "a", encoding="utf-8", opener=_privately) as file:
                     print(line, file=file)
                 # Nodes start together, so all say at first that their parent is not there yet.
                 if node == SERVER or (text.startswith("warning: ") and "trying again" not in text):

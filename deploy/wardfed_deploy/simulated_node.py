@@ -7,9 +7,13 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from importlib import import_module
 
+from wardfed_common.errors import NoModel
+from wardfed_common.logs import log
 from wardfed_deploy import cli
 
 
@@ -18,17 +22,28 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
+@contextmanager
+def _ending_together() -> Iterator[None]:
+    """An exit code would stop the other nodes before they had heard. The summary says it all."""
+    try:
+        yield
+    except NoModel as error:
+        log.error(str(error))
+        raise SystemExit from None
+
+
 if __name__ == "__main__":
     commands = [json.loads(argument) for argument in sys.argv[1:]]
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if len(commands) == 1:
-        cli.main(commands[0])
+        cli.main(commands[0], _ending_together())
     # Each link has threads that poll, and each of those wakes 200 times a second while it waits for
     # the interpreter. With a thousand hospitals that would take all of two cores.
     sys.setswitchinterval(0.5)
     import_module("grpc._common").__dict__["MAXIMUM_WAIT_TIMEOUT"] = 30
     threads = ThreadPoolExecutor(len(commands))
-    for done in as_completed(threads.submit(cli.run, command) for command in commands):
+    running = [threads.submit(cli.run, command, _ending_together()) for command in commands]
+    for done in as_completed(running):
         if done.result():
             os._exit(done.result())
     os._exit(0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wardfed_client.kinds import check_kind
-from wardfed_common import store
+from wardfed_common import state_folder, store
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import read_kit
@@ -46,6 +46,9 @@ def simulate(
     inputs = find_inputs([name for name in hospitals if name != settings.analyst], data)
     with store.claimed(out), ExitStack() as stack:
         provision(members, out / KITS)
+        (out / KITS).chmod(0o700)
+        for folder in (out / node.name for node in members.nodes() if (out / node.name).exists()):
+            state_folder.close(folder)
         _clear_a_failure(out, settings, nodes)
         plan_study(read_kit(out / KITS / SERVER), study, out / SERVER)
         _check_same_data(out, settings, inputs)
@@ -60,6 +63,18 @@ def simulate(
     if summary["failed"]:
         raise WardfedError(f"the study failed: {summary['cause']}")
     return summary
+
+
+def result_folder(out: Path, summary: dict[str, Any]) -> Path:
+    """A hospital may have helped to train the model, and then left without it."""
+    folders = (Path(out, name, summary["study"]) for name in summary["hospitals"])
+    return next(each for each in folders if model_edition(each) == summary["edition"])
+
+
+def model_edition(folder: Path) -> int | None:
+    """Of the model in a hospital's folder for a study."""
+    file = folder / "model" / "model.json"
+    return json.loads(file.read_bytes())["provenance"]["edition"] if file.exists() else None
 
 
 def _summary(out: Path, study: Study) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """`wardfed status`: the tree below a server, as that server sees it."""
 
+from datetime import timedelta
+
 from rich.text import Text
 from rich.tree import Tree
 
@@ -32,9 +34,12 @@ def fetch_view(kit: Kit, connect: str | None) -> View:
 
 def draw(view: View) -> Tree:
     waiting = f"; waiting for {listed(view.waiting_for)}" if view.waiting_for else ""
-    root = Tree(
-        Text(printable(f"{view.server}: {view.study or 'no study'}, {view.doing}{waiting}"))
-    )
+    title = f"{view.server}: {view.study or 'no study'}, {view.doing}{waiting}"
+    lines = [printable(title)]
+    if view.outage.server:
+        away = timedelta(seconds=round(view.outage.seconds))
+        lines.append(printable(f"{view.outage.server} has been out of reach for {away}"))
+    root = Tree(Text("\n".join(lines)))
     branches = {view.server: root}
     for each in sorted(view.standings, key=lambda standing: (*standing.route, standing.name)):
         text = f"{each.name}: {_STATES.get(each.state, 'unknown')}"

@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 
 from wardfed_common import flower, store
 from wardfed_common.consent import PROTOCOL
-from wardfed_common.errors import WardfedError
+from wardfed_common.errors import NoModel, WardfedError
 from wardfed_common.farewell import LINGER, PARTING, Farewell
 from wardfed_common.kit import Kit
 from wardfed_common.link.dial import route_up
@@ -25,6 +25,7 @@ from wardfed_common.logs import log
 from wardfed_common.metrics import serve_metrics
 from wardfed_common.names import is_name
 from wardfed_common.parcel import Parcel
+from wardfed_common.state_folder import occupied
 from wardfed_common.tree import Bell
 from wardfed_common.wire_pb2 import FINISH, Ask, Hello, Roll, ServerState, Standing, Terms
 from wardfed_local_server.strategy import Relay
@@ -72,6 +73,8 @@ class _LocalServer:
                 self._farewell.poll()
             self._grid.wait()
         self._save(released=uplink.released)
+        if self._farewell and self._farewell.failure:
+            raise NoModel(f"the study failed: {self._farewell.failure}")
         log.info("the study is over")
 
     @property
@@ -139,8 +142,10 @@ class _LocalServer:
         next_study = any(s.state == Standing.WAITING for s in self._grid.standings().values())
         if next_study and self._found_finished:
             return False  # a parent that has only just started may release it from the last one
-        if uplink.released or farewell.missing():
+        if uplink.released:
             return True
+        if farewell.missing():  # if nobody here has the result, the parent says how long to wait
+            return bool(farewell.answer.confirmed or uplink.outage())
         return not next_study and monotonic() - farewell.last_news > self._patience
 
 
@@ -149,14 +154,17 @@ def run_local_server(
 ) -> None:
     bell, stopped, route = Bell(), threading.Event(), route_up(kit, connect)
     flower.own_context()
-    with store.claimed(state), serving(kit, listen, state, bell) as grid:
+    with occupied(state), serving(kit, listen, state, bell) as grid:
         serve_metrics(grid, metrics)
         server = _LocalServer(grid, kit, state, stay)
         hello = Hello(protocol=PROTOCOL, session=uuid.uuid4().hex)
         with Uplink(route, hello, state, bell, server.on_terms) as uplink:
+            grid.outage = uplink.outage
             threading.Thread(target=_report, args=[grid, uplink, stopped], daemon=True).start()
             try:
                 server.run(uplink)
+            except NoModel:
+                raise
             except WardfedError as error:
                 uplink.give_up(str(error))
                 raise

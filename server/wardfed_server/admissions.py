@@ -1,6 +1,6 @@
 """Who is calling, who has left, and what each hospital that is kept out is told."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import Notice, ServerState, Standing
@@ -54,14 +54,14 @@ class Admissions:
             return unheard
         return set()
 
-    def review(self, state: ServerState, standings: Standings, overdue: Collection[str]) -> Review:
-        waiting = self._study.waiting
+    def review(
+        self, state: ServerState, standings: Standings, overdue: Mapping[str, str]
+    ) -> Review:
         self._stuck |= {n: (s.session, s.answered) for n, s in standings.items() if n in overdue}
-        gone = dict.fromkeys(overdue, f"it has not answered for {waiting.drop_after:g} s")
-        gone |= dict.fromkeys(state.left, "it has left the study")
+        gone = dict(overdue) | dict.fromkeys(state.left, "it has left the study")
         gone |= dict.fromkeys(self._roster.now().revoked, "its kit has been revoked")
         callers = self.callers(standings)
-        review = membership.review(state, callers, gone, waiting.quorum)
+        review = membership.review(state, callers, gone, self._study.waiting.quorum)
         # A notice outlives the connection that it ends, so that a retry gets the same answer.
         absent = {each.session for name, each in standings.items() if name not in callers}
         self.notices = {s: n for s, n in self.notices.items() if s in absent} | review.notices

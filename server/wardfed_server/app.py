@@ -5,13 +5,14 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from wardfed_common import flower, store
-from wardfed_common.errors import WardfedError
+from wardfed_common import flower
+from wardfed_common.errors import NoModel, WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import Kit, read_kit
 from wardfed_common.link.service import serving
 from wardfed_common.logs import log, start_logging
 from wardfed_common.metrics import serve_metrics
+from wardfed_common.state_folder import occupied
 from wardfed_common.study import read_study
 from wardfed_common.tree import Bell, Tree
 from wardfed_common.wire_pb2 import View
@@ -30,14 +31,10 @@ def main(grid: Grid, context: Context) -> None:
         failure = run_study(grid, plan_study(kit, study, state))
     else:
         start_logging(kit.name)
-        with store.claimed(state):
+        with occupied(state):
             failure = run_study(StockTree(grid, kit), plan_study(kit, study, state))
     if failure:
-        raise StudyFailed(f"the study failed: {failure}")
-
-
-class StudyFailed(WardfedError):
-    pass
+        raise NoModel(f"the study failed: {failure}")
 
 
 def run_server(
@@ -45,14 +42,14 @@ def run_server(
 ) -> None:
     context = flower.own_context()
     context.run_config = {"kit": str(kit.folder), "study": str(study), "state": str(state)}
-    with store.claimed(state):
+    with occupied(state):
         plan = plan_study(kit, study, state)  # a bad study is refused before a port opens
         with serving(kit, listen, state, Bell()) as grid:
             serve_metrics(grid, metrics)
             while True:
                 try:
                     app(grid, context)
-                except StudyFailed as error:
+                except NoModel as error:
                     if not stay:
                         raise
                     log.error(str(error))

@@ -92,6 +92,7 @@ def continued(course: Course, edition: int) -> Course:
     state = course.state
     state.terms.edition = state.ask.edition = edition
     state.ask.after = state.sums = 0
+    state.trained[:] = _trained(course)
     state.last_fresh.clear()
     state.ask.ClearField("ending")
     return course
@@ -147,9 +148,9 @@ def ended(course: Course, members: Sequence[Member], cause: str, *, failed: bool
     state = _asking(course, FINISH)
     del state.ask.members[:]
     state.ask.members.extend(members)
-    failed = failed or not course.totals
+    failed = failed or not any(total.layout.step == TRAIN for total in course.ask.totals)
     state.ask.ending.CopyFrom(Ending(failed=failed, cause=cause, rounds=course.ask.after))
-    state.ask.ending.hospitals.extend([] if failed else _in_model(course))
+    state.ask.ending.hospitals.extend([] if failed else _trained(course))
     return _with_totals(state, [] if failed else _totals(course))
 
 
@@ -158,13 +159,19 @@ def _evaluated(course: Course, asked: Ask, answer: Answer) -> Course:
     rounds = asked.round if asked.step == EVALUATE else asked.after
     cause = "the hospitals agree to within the tolerance" if converged else "it ran all its rounds"
     course.ask.step = FINISH
-    ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=_in_model(course))
+    # A model that has converged is its members' own fit, and keeps nothing of anyone else.
+    hospitals = _latest(course) if converged else _trained(course)
+    ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=hospitals)
     course.ask.ending.CopyFrom(ending)
     return course
 
 
-def _in_model(course: Course) -> list[str]:
+def _latest(course: Course) -> list[str]:
     return sorted(each.hospital for each in course.ask.totals[0].contributions)
+
+
+def _trained(course: Course) -> list[str]:
+    return sorted({*_latest(course), *course.state.last_fresh, *course.state.trained})
 
 
 def _copy(course: Course) -> ServerState:

@@ -6,12 +6,14 @@ in its kit. Until it has, it gets no message.
 
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from cryptography import x509
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
@@ -22,8 +24,10 @@ from wardfed_common.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import SERVER
 from wardfed_common.parcel import Parcel
-from wardfed_common.tree import LONGEST_REASON, Bell, Tree, node_id, standing_after
+from wardfed_common.tree import LONGEST_REASON, SECOND_COPY, Bell, Tree, node_id, standing_after
 from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Standing, Terms
+
+_OnReply = Callable[[Message], None]
 
 
 @dataclass
@@ -44,8 +48,10 @@ class StockTree(Tree):
         self._challenge = os.urandom(32)
         self._greeted: set[int] = set()
         self._nodes: dict[str, _Node] = {}
+        self._spares: dict[str, _Node] = {}
+        """Second SuperNodes with a hospital's kit. One that restarts is that for a while."""
         self._letters: dict[int, tuple[str, Message]] = {}
-        self._in_flight: dict[str, tuple[_Node, str] | None] = {}  # None for a greeting
+        self._in_flight: dict[str, _OnReply] = {}
         self._replies: dict[str, Message] = {}
 
     def announce(self, terms: Terms) -> None:
@@ -67,24 +73,26 @@ class StockTree(Tree):
     def wait(self) -> None:
         online = set(self._grid.get_node_ids())
         for stranger in online - self._greeted:
-            self._in_flight[self._send(stranger, flower.HELLO, Parcel(self._challenge))] = None
+            self._send(stranger, flower.HELLO, Parcel(self._challenge), self._take_hello)
         self._greeted = online
         for name, node in list(self._nodes.items()):
             if node.id in online:
                 self._serve(node)
-            else:
-                self._amend(self._nodes.pop(name).peer.name, state=Standing.GONE)
+                continue
+            del self._nodes[name]
+            if node.verdict is not None:
+                self._amend(name, state=Standing.GONE)
+        for name in self._spares.keys() - self._nodes.keys():
+            self._nodes[name] = self._spares.pop(name)
         for reply in self._grid.pull_messages(list(self._in_flight)) if self._in_flight else []:
-            if asked := self._in_flight.pop(reply.metadata.reply_to_message_id):
-                self._take_answer(*asked, reply)
-            else:
-                self._take_hello(reply)
+            self._in_flight.pop(reply.metadata.reply_to_message_id)(reply)
         super().wait()
 
-    def _send(self, node: int, kind: str, parcel: Parcel) -> str:
+    def _send(self, node: int, kind: str, parcel: Parcel, on_reply: _OnReply) -> None:
         message = Message(flower.content(parcel, inline=True), node, kind, ttl=flower.LIFETIME)
         (id_,) = self._grid.push_messages([message])
-        return id_
+        if id_:  # or the SuperNode has just gone
+            self._in_flight[id_] = on_reply
 
     def _serve(self, node: _Node) -> None:
         name = node.peer.name
@@ -96,14 +104,14 @@ class StockTree(Tree):
         id_, message = self._letters.get(node_id(name), (node.delivered, None))
         if message and id_ != node.delivered and verdict.kind == Notice.WELCOME:
             node.delivered, about = id_, message.metadata
-            sent = self._send(node.id, about.message_type, flower.parcel_of(message))
-            self._in_flight[sent] = node, id_
+            on_reply = partial(self._take_answer, node, id_)
+            self._send(node.id, about.message_type, flower.parcel_of(message), on_reply)
 
     def _rule(self, node: _Node, notice: Notice) -> None:
         node.verdict = notice
         self._note(standing_after(node.peer.name, node.hello, notice))
         if notice.text:
-            self._send(node.id, flower.NOTICE, Parcel(notice.SerializeToString()))
+            self._send(node.id, flower.NOTICE, Parcel(notice.SerializeToString()), lambda _: None)
 
     def _take_hello(self, reply: Message) -> None:
         source = reply.metadata.src_node_id
@@ -123,10 +131,19 @@ class StockTree(Tree):
             log.warning(f"refused SuperNode {source}: {error}")
             return
         hello.session = str(source)
-        self._nodes[peer.name] = _Node(source, peer, hello)
+        if peer.name in self._nodes and self._nodes[peer.name].id != source:
+            log.warning(f"a second {peer.name} waits, as SuperNode {source}: {SECOND_COPY}")
+            self._spares[peer.name] = _Node(source, peer, hello)
+        else:
+            self._nodes[peer.name] = _Node(source, peer, hello)
 
     def _take_answer(self, node: _Node, id_: str, reply: Message) -> None:
         name = node.peer.name
+        if self._nodes.get(name) is not node:
+            return  # it has gone offline since, and is asked again when it is back
+        if reply.has_error() and reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+            node.delivered = ""
+            return
         if reply.has_error():
             self._amend(
                 name, state=Standing.FAILED, reason=str(reply.error.reason)[:LONGEST_REASON]

@@ -6,7 +6,6 @@ FedAvg differs only in what hospitals compute, so this strategy runs the baselin
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic
 
 from wardfed_common import sealed_sum, store
 from wardfed_common.answers import fresh
@@ -19,17 +18,19 @@ from wardfed_common.names import listed
 from wardfed_common.parcel import Parcel
 from wardfed_common.round_log import describe
 from wardfed_common.study import Study
-from wardfed_common.tree import Tree
+from wardfed_common.tree import Tree, is_lost
 from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Member, Sum, Terms, View
 from wardfed_server import course as courses
 from wardfed_server import ledger, membership
 from wardfed_server.admissions import Admissions, Standings
 from wardfed_server.attendance import Attendance
 from wardfed_server.course import Course
+from wardfed_server.hearing import REDIAL, Hearing
 from wardfed_server.membership import Review
 from wardfed_server.roster import LiveRoster
 
 FIRST_REMINDER = 2.0  # seconds
+BEATS_A_DEADLINE = 10
 
 
 class FedPD(Gathering):
@@ -42,7 +43,8 @@ class FedPD(Gathering):
         self._coins = study.training.communicated()
         self._admissions = Admissions(study, self.roster)
         self._attendance = Attendance(study.waiting, course.state.usual)
-        self._started = monotonic()
+        self._hearing = Hearing(tree, study.waiting.quorum)
+        self._started = self._below_quorum_at = tree.now
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
         self._has_started = course.state.sums > 0
@@ -64,7 +66,7 @@ class FedPD(Gathering):
             self._has_started = self._has_started or self._may_start(standings)
             if self._has_started and (following := self._change(standings) or self._exchange()):
                 self._save(following)
-                self._remind_at, self._paused = monotonic() + REMINDER, False
+                self._remind_at, self._paused = self.tree.now + REMINDER, False
             else:
                 self.tree.announce(self.terms())
                 self.tree.wait()
@@ -72,7 +74,9 @@ class FedPD(Gathering):
     def terms(self) -> Terms:
         terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
         terms.MergeFrom(self.course.state.terms)
-        terms.drop_after = self._study.waiting.drop_after
+        waiting = self._study.waiting
+        terms.drop_after = waiting.drop_after
+        terms.beat = min(waiting.deadline, waiting.drop_after) / BEATS_A_DEADLINE
         return terms
 
     def _save(self, course: Course) -> None:
@@ -99,8 +103,12 @@ class FedPD(Gathering):
         known |= {*callers, *(member.name for member in state.ask.members)}
         missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
         missing |= self._admissions.needed_back(state, standings)
-        late = monotonic() - self._started > waiting.start_after
-        if missing and not (late and len(known) >= waiting.quorum):
+        now = self.tree.now
+        if len(known) < waiting.quorum:
+            self._below_quorum_at = now
+        # If the quorum has come at the end of an outage, the others are on their way.
+        settled = now - self._below_quorum_at > min(REDIAL, waiting.start_after)
+        if missing and not (settled and now - self._started > waiting.start_after):
             self.tree.view = View(server=self.tree.server, doing="start", waiting_for=missing)
             self._remind(f"{len(callers)} hospitals are here; waiting for {listed(missing)}")
             return False
@@ -110,13 +118,13 @@ class FedPD(Gathering):
 
     def _change(self, standings: Standings) -> Course | None:
         """A set-up, or an ending, at the start and when the members or their rows have changed."""
-        state, ask, now = self.course.state, self.course.ask, monotonic()
+        state, ask = self.course.state, self.course.ask
         if ask.step == GATHER:
             callers = self._admissions.callers(standings)
             review = membership.first_review(callers, self._study.waiting.quorum)
         else:
-            self._attendance.observe(ask, standings, self.answered(ask), now)
-            review = self._admissions.review(state, standings, self._attendance.overdue(now))
+            self._observe(standings)
+            review = self._admissions.review(state, standings, self._attendance.overdue())
             if membership.same(review.members, ask.members):
                 return None
             _log_change(ask.members, review)
@@ -125,6 +133,11 @@ class FedPD(Gathering):
         else:
             following = courses.set_up(self.course, review.members, review.width)
         return replace(following, dropped=review.dropped)
+
+    def _observe(self, standings: Standings) -> None:
+        ask = self.course.ask
+        self._hearing.observe(ask.members, standings)
+        self._attendance.observe(ask, standings, self.answered(ask), self._hearing.now)
 
     def _exchange(self) -> Course | None:
         ask, missed = self.course.ask, self._attendance.missed()
@@ -140,7 +153,7 @@ class FedPD(Gathering):
             self._say_who_is_missing(missed - excused, needed)
             return None
         answer = Answer.FromString(result.body)
-        self._attendance.observe(ask, self.tree.standings(), self.answered(ask), monotonic())
+        self._observe(self.tree.standings())
         if answer.failure:
             return courses.ended(self.course, ask.members, answer.failure, failed=True)
         stale = {member.name for member in ask.members} - fresh(answer.sum)
@@ -150,20 +163,26 @@ class FedPD(Gathering):
         return courses.after_sum(self.course, training, self._coins, answer, result.blobs[0])
 
     def _say_who_is_missing(self, holding_up: set[str], needed: set[str]) -> None:
-        doing = describe(self.course.ask)
-        if not holding_up:
-            self._remind(f"{doing}: waiting for {listed(self.tree.view.waiting_for)}")
-            return
-        why = f"below the quorum of {self._study.waiting.quorum}"
-        if holding_up & needed:
+        ask, waiting = self.course.ask, self._study.waiting
+        why, advice = f"below the quorum of {waiting.quorum}", ""
+        if self._hearing.cut_off_for > min(waiting.deadline, REMINDER):
+            standings = self.tree.standings()
+            holding_up = {member.name for member in ask.members if is_lost(member, standings)}
+            advice = ". The fault may be in this server's own link, so nobody is dropped"
+        elif holding_up & needed:
             why = "as it cannot use a held candidate"
-        if not self._paused:
-            self._paused, self._remind_at = True, 0
-        self._remind(f"{doing} is paused, {why}: waiting for {listed(holding_up)}")
+        if holding_up and not self._paused:
+            self._remind_at = 0
+        self._paused = self._paused or bool(holding_up)
+        if holding_up:
+            self.tree.view.doing = f"{describe(ask)} is paused"
+            self._remind(f"{self.tree.view.doing}, {why}: waiting for {listed(holding_up)}{advice}")
+        else:
+            self._remind(f"{describe(ask)}: waiting for {listed(self.tree.view.waiting_for)}")
 
     def _remind(self, text: str) -> None:
-        if monotonic() >= self._remind_at:
-            self._remind_at = monotonic() + REMINDER
+        if self.tree.now >= self._remind_at:
+            self._remind_at = self.tree.now + REMINDER
             log.info(text)
 
 

@@ -60,9 +60,8 @@ def check_roster(study: Study, roster: Roster) -> None:
         )
 
 
-def run_study(tree: Tree, plan: Plan) -> str | None:
-    """Returns the cause if the study fails now. One that had failed before is only served again,
-    or Docker would start the container again for ever."""
+def run_study(tree: Tree, plan: Plan) -> str:
+    """Returns why there is no model, or nothing if there is one."""
     study = plan.study
     if plan.course.ask.step == FINISH:
         log.info(f"the study {study.name} has already finished: serving its result again")
@@ -71,14 +70,19 @@ def run_study(tree: Tree, plan: Plan) -> str | None:
     strategy = FedPD(tree, plan.kit, study, plan.course, plan.folder)
     strategy.train()
 
-    ending = strategy.course.ask.ending
-    log_ending(ending)
+    log_ending(strategy.course.ask.ending)
     farewell = _say_farewell(tree, plan, strategy)
     if missing := farewell.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")
     log.info(f"wrote {plan.folder / summary.FILE}")
-    failure = ending.cause if ending.failed else farewell.answer.failure
-    return failure if failure and plan.course.ask.step != FINISH else None
+    return _failure(farewell)
+
+
+def _failure(farewell: Farewell) -> str:
+    """Servers cannot open the model, so there is none until a hospital has saved it."""
+    if farewell.failure or farewell.answer.confirmed:
+        return farewell.failure
+    return f"no hospital saved the result, after the study had ended: {farewell.ask.ending.cause}"
 
 
 def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
@@ -96,11 +100,11 @@ def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
         terms.ended_with.extend(member.name for member in ask.members)
         tree.announce(terms)
         farewell.poll()
-        over, answer = farewell.over(), farewell.answer
+        over, answer, failure = farewell.over(), farewell.answer, _failure(farewell)
         # The metrics come with the first confirmation.
-        if (answer.confirmed or ask.ending.failed or over) and written != answer.failure:
-            summary.write_summary(plan.folder, study, course.state, answer)
-            written = answer.failure
+        if (answer.confirmed or ask.ending.failed or over) and written != failure:
+            summary.write_summary(plan.folder, study, course.state, answer.report, failure)
+            written = failure
         if over:
             return farewell
         tree.wait()

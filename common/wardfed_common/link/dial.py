@@ -2,12 +2,16 @@
 
 import base64
 import http.client
+import os
 import socket
 import ssl
+import threading
 import urllib.request
-from contextlib import suppress
-from dataclasses import dataclass
-from urllib.parse import SplitResult, unquote, urlsplit
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import grpc
 
@@ -18,6 +22,7 @@ from wardfed_common.kit import Kit
 from wardfed_common.link import tls
 from wardfed_common.link.door import knock_line
 from wardfed_common.link.frames import SERVICE, channel_options
+from wardfed_common.link.pump import pump, shut
 
 TIMEOUT = 10
 
@@ -33,22 +38,54 @@ class Trouble:
 
 
 @dataclass(frozen=True)
+class Proxy:
+    host: str
+    port: int
+    login: str = field(repr=False)
+    """In base 64."""
+
+
+def parse_proxy(url: str) -> Proxy:
+    """A password may hold any character as it is, or escaped as in a URL."""
+    scheme, _, rest = url.partition("://")
+    login, _, place = rest.rpartition("@")
+    with suppress(ValueError):
+        parts, (user, _, password) = urlsplit(f"//{place}"), login.partition(":")
+        if scheme.lower() == "http" and parts.hostname:
+            secret = unquote_to_bytes(os.fsencode(f"{user}:{password}")) if login else b""
+            return Proxy(parts.hostname, parts.port or 80, base64.b64encode(secret).decode())
+    raise WardfedError(
+        "the proxy (https_proxy, WARDFED_PROXY or --proxy) must look like "
+        "http://proxy.example.org:3128"
+    )
+
+
+@dataclass(frozen=True)
 class Route:
     kit: Kit
     server: str
     address: str
 
-    def channel(self) -> grpc.Channel:
-        proxy = self._proxy()
+    @contextmanager
+    def channel(self) -> Iterator[grpc.Channel]:
+        """Good for one connection, which gRPC makes through a Unix socket and the pump."""
+        self._proxy()  # a mistake in it is raised here, and not on the pump's thread
         options = [
             *channel_options(),
             ("grpc.ssl_target_name_override", tls_name(self.server)),
-            ("grpc.http_proxy", proxy.geturl()) if proxy else ("grpc.enable_http_proxy", 0),
-            ("grpc.use_local_subchannel_pool", 1),  # or gRPC's own backoff outlives the channel
-            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),  # they would keep what has been sent in memory
         ]
-        return grpc.secure_channel(f"dns:///{self.address}", tls.for_child(self.kit), options)
+        name, credentials = f"wardfed-{uuid.uuid4().hex}", tls.for_child(self.kit)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"\0{name}")
+            listener.listen(1)
+            threading.Thread(target=self._carry, args=[listener], daemon=True).start()
+            try:
+                with grpc.secure_channel(f"unix-abstract:{name}", credentials, options) as channel:
+                    yield channel
+            finally:
+                shut(listener)
 
     def call(self, method: str, request: bytes) -> bytes:
         if expired := self.kit.expired():
@@ -106,28 +143,24 @@ class Route:
             "One is from another provisioning: ask the key authority for the current kit"
         )
 
-    def _proxy(self) -> SplitResult | None:
+    def _carry(self, listener: socket.socket) -> None:
+        with suppress(OSError, http.client.HTTPException), listener.accept()[0] as inner:
+            shut(listener)
+            with self._socket() as outer:
+                pump(outer, inner)
+
+    def _proxy(self) -> Proxy | None:
         url = urllib.request.getproxies().get("https")
-        if not url or urllib.request.proxy_bypass(self.address):
-            return None
-        proxy = urlsplit(url)
-        if proxy.scheme != "http" or not proxy.hostname:
-            raise WardfedError(
-                "the proxy (https_proxy, WARDFED_PROXY or --proxy) must look like "
-                "http://proxy.example.org:3128"
-            )
-        return proxy
+        return parse_proxy(url) if url and not urllib.request.proxy_bypass(self.address) else None
 
     def _socket(self) -> socket.socket:
         proxy = self._proxy()
         if not proxy:
             return socket.create_connection(split_address(self.address), TIMEOUT)
-        headers = {}
-        if proxy.username:
-            secret = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
-            headers["Proxy-Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
-        tunnel = http.client.HTTPConnection(str(proxy.hostname), proxy.port, timeout=TIMEOUT)
-        tunnel.set_tunnel(*split_address(self.address), headers)
+        headers = {"Proxy-Authorization": f"Basic {proxy.login}"} if proxy.login else {}
+        tunnel = http.client.HTTPConnection(proxy.host, proxy.port, timeout=TIMEOUT)
+        host, _, port = self.address.rpartition(":")  # an IPv6 address keeps its brackets
+        tunnel.set_tunnel(host, int(port), headers)
         tunnel.connect()
         tunnelled: socket.socket = tunnel.sock
         return tunnelled

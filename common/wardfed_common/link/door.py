@@ -14,6 +14,7 @@ from time import monotonic
 
 from wardfed_common.addresses import split_address
 from wardfed_common.errors import WardfedError
+from wardfed_common.link.pump import pump
 from wardfed_common.logs import log
 from wardfed_common.names import is_name
 
@@ -26,11 +27,14 @@ KNOCKS_A_MINUTE = 30
 MOST_CONNECTIONS = 5000
 HANDSHAKE_SECONDS = 20
 _KNOCK = re.compile(rb"wardfed-knock ([a-z]+) ([!-~]+)\n")
-_BUFFER = 1 << 18
 
 
 def knock_line(name: str, cause: str) -> bytes:
     return f"wardfed-knock {cause} {name}\n".encode()
+
+
+def every_interface(port: int) -> str:
+    return f"[::]:{port}" if socket.has_dualstack_ipv6() else f"0.0.0.0:{port}"
 
 
 class Door(socketserver.ThreadingTCPServer):
@@ -50,6 +54,11 @@ class Door(socketserver.ThreadingTCPServer):
         except OSError as error:
             raise WardfedError(f"cannot listen on {address}: {error.strerror}") from None
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:  # so that [::] takes IPv4 too
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
 
     def hear(self, line: bytes, host: str) -> None:
         knock = _KNOCK.fullmatch(line)
@@ -76,22 +85,9 @@ class _Visit(socketserver.BaseRequestHandler):
         outer.settimeout(HANDSHAKE_SECONDS)
         opening = outer.recv(128)
         if not opening.startswith(b"\x16"):  # the first byte of every TLS handshake
-            self.server.hear(opening, self.client_address[0])
+            self.server.hear(opening, self.client_address[0].removeprefix("::ffff:"))
             return
-        outer.settimeout(None)
-        outer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with socket.socket(socket.AF_UNIX) as inner:
             inner.connect(f"\0{self.server.inner}")
             inner.sendall(opening)
-            back = threading.Thread(target=_pump, args=[inner, outer], daemon=True)
-            back.start()
-            _pump(outer, inner)
-            back.join()
-
-
-def _pump(source: socket.socket, sink: socket.socket) -> None:
-    with suppress(OSError):
-        while data := source.recv(_BUFFER):
-            sink.sendall(data)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_RDWR)
+            pump(outer, inner)

@@ -1,21 +1,23 @@
 """Frames on a stream: parcels go in pieces, one frame at a time, within stated limits."""
 
-import os
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from wardfed_common.errors import WardfedError
+from wardfed_common.link.pump import keepalive
 from wardfed_common.parcel import Parcel, spool
-from wardfed_common.wire_pb2 import Envelope, Frame
+from wardfed_common.wire_pb2 import Beat, Envelope, Frame
 
 SERVICE = "wardfed.Link"
 LARGEST_FRAME = 16 << 20
 LARGEST_BLOB = 8 << 30
 MOST_BLOBS = 3
+FASTEST_BEAT = 0.1  # seconds
+_NEVER = 2**31 - 1  # as a gRPC timeout
 
 Options = list[tuple[str, int | str]]
 
@@ -35,20 +37,15 @@ class Letter:
 
 
 def channel_options() -> Options:
-    """For both ends. A link is dead when a ping goes unanswered for one keepalive period."""
-    try:
-        period = round(1000 * float(os.environ.get("WARDFED_KEEPALIVE", "20")))
-    except (ValueError, OverflowError):
-        period = 0
-    if not 100 <= period <= 3_600_000:
-        raise WardfedError("WARDFED_KEEPALIVE must be a number of seconds, from 0.1 to 3600")
+    """For both ends. gRPC pings, for callers that send no beats, but never cuts a link itself."""
     return [
         ("grpc.max_receive_message_length", LARGEST_FRAME),
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none: nothing can be inflated
-        ("grpc.keepalive_time_ms", period),
-        ("grpc.keepalive_timeout_ms", period),
-        ("grpc.http2.ping_timeout_ms", period),
-        ("grpc.http2.max_pings_without_data", 0),  # or pings stop during long training
+        ("grpc.keepalive_time_ms", round(1000 * keepalive())),
+        ("grpc.keepalive_timeout_ms", _NEVER),
+        ("grpc.http2.ping_timeout_ms", _NEVER),
+        ("grpc.http2.settings_timeout", _NEVER),
+        ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),  # the two ends may have different periods
     ]
 
@@ -56,10 +53,17 @@ def channel_options() -> Options:
 class Outbox:
     """What is still to be sent. Only the latest of each kind matters, so it cannot grow."""
 
-    def __init__(self) -> None:
+    def __init__(self, beat: Callable[[], Beat]) -> None:
+        self._beat, self._their_period = beat, math.inf
         self._changed = threading.Condition()
         self._items: dict[str | None, Frame | Letter] = {}
         self._closed = False
+
+    def heed(self, beat: Beat) -> None:
+        """Beats as often as the other end asks."""
+        if beat.period != self._their_period:
+            self._their_period = beat.period
+            self.put(Frame(beat=self._beat()))
 
     def put(self, item: Frame | Letter) -> None:
         with self._changed:
@@ -78,11 +82,13 @@ class Outbox:
     def __iter__(self) -> Iterator[bytes]:
         # gRPC asks for a frame only when the one before has gone: that is the backpressure.
         while True:
+            period = max(FASTEST_BEAT, min(self._beat().period, self._their_period))
             with self._changed:
-                self._changed.wait_for(lambda: self._items or self._closed)
-                if not self._items:
+                self._changed.wait_for(lambda: self._items or self._closed, period)
+                if self._closed and not self._items:
                     return
-                item = self._items.pop(next(iter(self._items)))
+                item = self._items.pop(next(iter(self._items), None), None)
+            item = item or Frame(beat=self._beat())
             yield from _serialised(item) if isinstance(item, Letter) else [item.SerializeToString()]
 
 

@@ -1,8 +1,9 @@
 """A parent's end of the links: Flower's Grid over one stream for each child."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 
 from flwr.app import Message
 
@@ -10,30 +11,60 @@ from wardfed_common import flower
 from wardfed_common.bfv import HOSPITAL_LIMIT
 from wardfed_common.consent import admit
 from wardfed_common.identity import Identity, Role
-from wardfed_common.link.frames import Letter, Malformed, Outbox
+from wardfed_common.link.frames import FASTEST_BEAT, Letter, Malformed, Outbox
+from wardfed_common.link.pump import keepalive
+from wardfed_common.logs import log
 from wardfed_common.names import DEEPEST_TREE, SERVER, is_name
-from wardfed_common.tree import LONGEST_REASON, Bell, Tree, node_id, standing_after
-from wardfed_common.wire_pb2 import Frame, Hello, Notice, Roll, Standing, Terms
+from wardfed_common.tree import (
+    LONGEST_REASON,
+    SECOND_COPY,
+    TICK,
+    Bell,
+    Tree,
+    node_id,
+    standing_after,
+)
+from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Standing, Terms
+
+QUIET_AFTER = 2.5  # beats
 
 
 @dataclass(eq=False)
 class Connection:
     peer: Identity
     hello: Hello
-    outbox: Outbox = field(default_factory=Outbox)
+    outbox: Outbox
     verdict: Notice | None = None
     unanswered: int = 0
+    heard: float = field(default_factory=monotonic)
+    busy: bool = False
 
 
 class LinkGrid(Tree):
     def __init__(self, server: str, bell: Bell) -> None:
         super().__init__(server, bell)
         self.terms: Terms | None = None
+        self.outage: Callable[[], Outage | None] = lambda: None
+        """What a local server knows of the links above it."""
+        self._keepalive, self._looked_at = keepalive(), 0.0
         self._connections: dict[str, Connection] = {}
+        self._rivals: dict[str, Connection] = {}
+        """Second processes with a connected child's kit. The first may be dead, and not know."""
         self._letters: dict[int, Letter] = {}
         self._replies: dict[int, Message] = {}
 
     # Called by the server's main thread.
+
+    def wait(self) -> None:
+        super().wait()
+        if (now := monotonic()) - self._looked_at < TICK:
+            return
+        self._looked_at, overdue = now, now - QUIET_AFTER * self._beat().period
+        with self._lock:
+            for name, each in self._connections.items():
+                line = Standing.QUIET if each.heard < overdue else Standing.LIVE
+                if (line := Standing.BUSY if each.busy else line) != self._standings[name].line:
+                    self._amend(name, line=line)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
@@ -80,9 +111,10 @@ class LinkGrid(Tree):
 
     def close(self) -> None:
         with self._lock:
-            for connection in self._connections.values():
+            for connection in (*self._connections.values(), *self._rivals.values()):
                 connection.outbox.close()
             self._connections.clear()
+            self._rivals.clear()
 
     # Called by each connection's thread.
 
@@ -90,7 +122,7 @@ class LinkGrid(Tree):
         return admit(self.server, peer, hello, self.terms)
 
     def arrive(self, peer: Identity, hello: Hello) -> Connection:
-        connection = Connection(peer, hello)
+        connection = Connection(peer, hello, Outbox(self._beat))
         with self._lock:
             verdict, older = self.verdict(peer, hello), self._connections.get(peer.name)
             if verdict.kind == Notice.REFUSE and (older or peer.parent != self.server):
@@ -98,11 +130,12 @@ class LinkGrid(Tree):
                 self._log(Standing(name=peer.name, state=Standing.REFUSED, reason=verdict.text))
                 connection.outbox.put(Frame(notice=verdict))
                 connection.outbox.close()
-                return connection
-            if older:
-                self._replace(older, hello)
-            self._connections[peer.name] = connection
-            self._judge(connection)
+            elif older and older.hello.session != hello.session and not hello.HasField("leaving"):
+                self._hold_rival(older, connection)
+            else:
+                if older:
+                    self._replace(older, hello)
+                self._seat(connection)
         return connection
 
     def depart(self, connection: Connection) -> None:
@@ -114,6 +147,10 @@ class LinkGrid(Tree):
                 if self._standings[name].state in (Standing.PRESENT, Standing.WAITING):
                     self._amend(name, state=Standing.GONE)
                 self._lose_branch(name)
+                if rival := self._rivals.pop(name, None):
+                    self._seat(rival)
+            elif self._rivals.get(name) is connection:
+                del self._rivals[name]
 
     def rule(self, connection: Connection, notice: Notice) -> None:
         """Tells a child where it stands, and ends the connection if that is final."""
@@ -135,6 +172,16 @@ class LinkGrid(Tree):
                 notice.kind == Notice.RELEASE and not standing.is_server
             ):
                 self.depart(connection)
+
+    def take_echo(self, connection: Connection, session: str) -> None:
+        """The first process is alive, so the second is a copy and not a restart."""
+        with self._lock:
+            name = connection.peer.name
+            rival = self._rivals.get(name)
+            if self._is_current(connection) and rival and rival.hello.session == session:
+                log.warning(f"refused a second {name}: {SECOND_COPY}")
+                rival.outbox.put(Frame(notice=Notice(kind=Notice.REFUSE, text=SECOND_COPY)))
+                self.depart(rival)
 
     def expect_answer(self, connection: Connection) -> None:
         with self._lock:
@@ -189,7 +236,26 @@ class LinkGrid(Tree):
     def _is_current(self, connection: Connection) -> bool:
         return self._connections.get(connection.peer.name) is connection
 
+    def _beat(self) -> Beat:
+        wanted = self.terms.beat if self.terms and self.terms.beat else self._keepalive
+        period = max(FASTEST_BEAT, min(self._keepalive / 2, wanted))
+        return Beat(period=period, outage=self.outage())
+
+    def _seat(self, connection: Connection) -> None:
+        self._connections[connection.peer.name] = connection
+        self._judge(connection)
+
+    def _hold_rival(self, older: Connection, rival: Connection) -> None:
+        """Until the older one echoes, or its link is found dead."""
+        if earlier := self._rivals.get(older.peer.name):
+            earlier.outbox.close()
+        self._rivals[older.peer.name] = rival
+        text = f"{self.server} is finding out whether another process still has this kit"
+        rival.outbox.put(Frame(notice=Notice(kind=Notice.WAIT, text=text)))
+        older.outbox.put(Frame(echo=rival.hello.session))
+
     def _judge(self, connection: Connection) -> None:
+        connection.outbox.put(Frame(beat=self._beat()))
         verdict, before = self.verdict(connection.peer, connection.hello), connection.verdict
         if (
             self.terms
@@ -209,11 +275,8 @@ class LinkGrid(Tree):
 
     def _replace(self, older: Connection, hello: Hello) -> None:
         if hello.HasField("leaving"):
-            notice = Notice(kind=Notice.RELEASE, text=f"{older.peer.name} has left the study")
-            older.outbox.put(Frame(notice=notice))
-        elif older.hello.session != hello.session:
-            notice = Notice(kind=Notice.REFUSE, text="another process has connected with its kit")
-            older.outbox.put(Frame(notice=notice))
+            text = f"{older.peer.name} has left the study"
+            older.outbox.put(Frame(notice=Notice(kind=Notice.RELEASE, text=text, left=True)))
         older.outbox.close()
         self._lose_branch(older.peer.name)
 

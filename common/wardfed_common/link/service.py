@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import cast
 
 import grpc
@@ -18,7 +19,7 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Identity, identity_of
 from wardfed_common.kit import Kit, expiry_warning
 from wardfed_common.link import frames, tls
-from wardfed_common.link.door import HANDSHAKE_SECONDS, MOST_CONNECTIONS, Door
+from wardfed_common.link.door import HANDSHAKE_SECONDS, MOST_CONNECTIONS, Door, every_interface
 from wardfed_common.link.grid import Connection, LinkGrid
 from wardfed_common.logs import log
 from wardfed_common.tree import Bell
@@ -50,7 +51,7 @@ def serving(kit: Kit, listen: str | None, folder: Path, bell: Bell) -> Iterator[
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     inner = f"wardfed-{uuid.uuid4().hex}"
     server.add_secure_port(f"unix-abstract:{inner}", tls.for_server(kit))
-    listen = listen or f"0.0.0.0:{split_address(str(kit.description.address))[1]}"
+    listen = listen or every_interface(split_address(str(kit.description.address))[1])
     server.start()
     try:
         with Door(listen, inner) as door:
@@ -96,7 +97,7 @@ class _Service:
             terms and peer.name in terms.revoked
         ):
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "this kit may not ask this server")
-        view = View(study=terms.study if terms else "")
+        view = View(study=terms.study if terms else "", outage=self._grid.outage())
         view.MergeFrom(self._grid.view)
         for standing in self._grid.standings().values():
             view.standings.append(standing)
@@ -116,10 +117,18 @@ class _Service:
         grid = self._grid
         try:
             for frame in frames.parse(stream):
+                connection.heard = monotonic()
                 match frame.WhichOneof("kind"):
+                    case "beat":
+                        connection.busy = frame.beat.receiving
+                        connection.outbox.heed(frame.beat)
+                    case "echo":
+                        grid.take_echo(connection, frame.echo)
                     case "envelope":
                         grid.expect_answer(connection)
+                        connection.busy = True
                         letter = frames.receive(frame.envelope, stream, self._folder)
+                        connection.busy, connection.heard = False, monotonic()
                         grid.take_answer(connection, letter)
                     case "roll":
                         grid.take_roll(connection, frame.roll)

@@ -1,7 +1,7 @@
 """A child's end of the link. It dials its parent, and dials again for as long as it takes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import copy_context
 from pathlib import Path
 from random import SystemRandom
@@ -13,11 +13,12 @@ from flwr.app import Message
 from wardfed_common import flower
 from wardfed_common.errors import WardfedError
 from wardfed_common.link import frames
-from wardfed_common.link.dial import Route, Trouble
+from wardfed_common.link.dial import TIMEOUT, Route, Trouble
 from wardfed_common.link.frames import Letter, Outbox
+from wardfed_common.link.pump import keepalive
 from wardfed_common.logs import log
 from wardfed_common.tree import Bell, node_id
-from wardfed_common.wire_pb2 import Frame, Hello, Notice, Roll, Terms
+from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Terms
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
 REMINDER = 60.0  # seconds between lines about one trouble
@@ -37,7 +38,8 @@ class Uplink:
         on_terms: Callable[[Terms | None], None] = lambda terms: None,
     ) -> None:
         """`on_terms` runs on the link's thread, and gets None when the link is lost."""
-        self.released = False
+        self.notice = Notice()
+        """The last that the parent has given."""
         self._route, self._hello, self._folder = route, hello, folder
         self._bell, self._on_terms = bell, on_terms
         self._lock = threading.Lock()
@@ -46,7 +48,10 @@ class Uplink:
         self._roll: Roll | None = None
         self._next: tuple[Letter, Outbox] | None = None
         self._taken: tuple[Letter, Outbox] | None = None
-        self._heard = self._ever_heard = False
+        self._heard = self._ever_heard = self._receiving = self._gave_up = False
+        self._heard_at, self._period = monotonic(), keepalive() / 2
+        self._above: tuple[str, float] | None = None
+        """A server further up that is out of reach, and since when."""
         self._cancel: Callable[[], object] = lambda: None
         self._thread = threading.Thread(
             target=copy_context().run, args=[self._keep_up], daemon=True
@@ -60,12 +65,22 @@ class Uplink:
         self._closed.set()
         if outbox := self._outbox:
             outbox.close()
-            self._thread.join(1)  # for the last frame to go
+            self._thread.join(TIMEOUT if self._gave_up else 1)  # for the last frame to go
         self._cancel()
+
+    @property
+    def released(self) -> bool:
+        return self.notice.kind == Notice.RELEASE
 
     @property
     def superseded(self) -> bool:
         return self._next is not None
+
+    def outage(self) -> Outage | None:
+        lost = self._above if self._heard and self._outbox else (self._route.server, self._heard_at)
+        if not lost or self.released:
+            return None
+        return Outage(server=lost[0], seconds=monotonic() - lost[1])
 
     def take(self) -> Message | None:
         """The parent's latest message, if there is a new one."""
@@ -94,8 +109,9 @@ class Uplink:
                 self._outbox.put(Frame(roll=self._roll))
 
     def give_up(self, reason: str) -> None:
-        if self._outbox:
-            self._outbox.put(Frame(notice=Notice(kind=Notice.REFUSE, text=reason)))
+        if outbox := self._outbox:
+            self._gave_up = True
+            outbox.put(Frame(notice=Notice(kind=Notice.REFUSE, text=reason)))
 
     def _keep_up(self) -> None:
         try:
@@ -129,8 +145,9 @@ class Uplink:
 
     def _connect(self) -> str:
         """Runs one connection to its end."""
-        outbox, self._heard = Outbox(), False
+        outbox, self._heard, self._receiving = Outbox(self._beat), False, False
         outbox.put(Frame(hello=self._hello))
+        outbox.put(Frame(beat=self._beat()))
         self._outbox = outbox
         try:
             with self._route.channel() as channel:
@@ -140,13 +157,7 @@ class Uplink:
                 self._cancel = call.cancel
                 for frame in frames.parse(call):
                     self._welcome()
-                    if frame.HasField("envelope"):
-                        self._deliver(frames.receive(frame.envelope, call, self._folder), outbox)
-                    elif frame.HasField("terms"):
-                        self._on_terms(frame.terms)
-                        self.report()  # a parent without terms has ignored the last
-                    else:
-                        self._heed(frame.notice)
+                    self._take_frame(frame, call, outbox)
         except (grpc.RpcError, EOFError, frames.Malformed):
             pass
         finally:
@@ -155,7 +166,31 @@ class Uplink:
             self._on_terms(None)
         return f"{self._route.server} at {self._route.address} did not take the call."
 
+    def _take_frame(self, frame: Frame, stream: Iterator[bytes], outbox: Outbox) -> None:
+        match frame.WhichOneof("kind"):
+            case "envelope":
+                self._receiving = True
+                letter = frames.receive(frame.envelope, stream, self._folder)
+                self._receiving = False
+                self._deliver(letter, outbox)
+            case "terms":
+                self._on_terms(frame.terms)
+                self.report()  # a parent without terms has ignored the last
+            case "beat":
+                outbox.heed(frame.beat)
+                outage = frame.beat.outage
+                since = monotonic() - outage.seconds
+                self._above = (outage.server, since) if outage.server else None
+            case "echo":
+                outbox.put(frame)
+            case "notice":
+                self._heed(frame.notice)
+
+    def _beat(self) -> Beat:
+        return Beat(period=self._period, receiving=self._receiving)
+
     def _welcome(self) -> None:
+        self._heard_at = monotonic()
         if not self._heard:
             log.info(f"connected to {self._route.server} at {self._route.address}")
             self._heard = self._ever_heard = True
@@ -173,5 +208,5 @@ class Uplink:
             raise Refused(f"{self._route.server} refused {self._route.kit.name}: {notice.text}")
         if notice.text:
             log.info(f"waiting: {notice.text}" if notice.kind == Notice.WAIT else notice.text)
-        self.released = notice.kind == Notice.RELEASE
+        self.notice = notice
         self._bell.ring()

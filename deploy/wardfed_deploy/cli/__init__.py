@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Annotated, NoReturn
 
@@ -15,6 +16,9 @@ import typer
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log, start_logging
 from wardfed_deploy.cli import kits, networks, nodes, research
+
+Around = AbstractContextManager[None]
+"""Sees how a command ends, before that becomes an exit code."""
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -42,10 +46,11 @@ def _wardfed(
     """Hospitals train one model together, and no record leaves a hospital. Try `wardfed demo`."""
 
 
-def run(arguments: Sequence[str] | None) -> int:
+def run(arguments: Sequence[str] | None, around: Around | None = None) -> int:
     """Returns the exit code. A user's mistake gets a message and no traceback."""
     try:
-        app(arguments, prog_name="wardfed")
+        with around or nullcontext():
+            app(arguments, prog_name="wardfed")
     except SystemExit as end:
         if not isinstance(end.code, str):
             return end.code or 0
@@ -59,11 +64,10 @@ def run(arguments: Sequence[str] | None) -> int:
 
 def _stop(number: int, _: FrameType | None) -> NoReturn:
     # State is saved before anything that depends on it is sent, so there is nothing left to save.
-    # The code is not 0, so that Docker starts an unfinished node again after a reboot.
     raise SystemExit(128 + number)
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
+def main(arguments: Sequence[str] | None = None, around: Around | None = None) -> NoReturn:
     gc.set_threshold(50_000)  # or a tenth of start-up goes to searching new modules for cycles
     start_logging(None)
     faulthandler.enable()  # a crash in a library then logs where it was, and no values
@@ -73,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         signal.signal(number, _stop)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a few go to each child
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    code = run(arguments)
+    code = run(arguments, around)
     if code > 128:
         log.info(f"stopped by {signal.Signals(code - 128).name}; the same command carries on")
     if "grpc" not in sys.modules:

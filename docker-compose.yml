@@ -19,7 +19,6 @@ x-demo: &demo
 
 x-node: &node
   <<: *demo
-  restart: on-failure:10
   tmpfs: [/tmp]
   environment:
     no_proxy: "*"
@@ -47,6 +46,7 @@ services:
     cap_add: [CHOWN, DAC_OVERRIDE]
     network_mode: none
     volumes:
+      - ./docker-compose.yml:/owner:ro # whoever owns it can open the results
       - ./out:/out
       - authority:/authority
       - study:/study

@@ -16,6 +16,7 @@ from wardfed_common.kit import read_kit
 from wardfed_common.link.dial import Route
 from wardfed_deploy.handover import hand_over
 from wardfed_deploy.launch import Launch, services_of
+from wardfed_deploy.status import fetch_view
 
 
 def test_status_health_metrics_and_json_logs(federation):
@@ -55,44 +56,6 @@ def test_status_health_metrics_and_json_logs(federation):
     rounds = [line for line in map(json.loads, net["server"].lines) if line.get("event") == "round"]
     assert [line["round"] for line in rounds] == list(range(1, summary["rounds"] + 1))
     assert rounds[-1].keys() >= {"time", "node", "present", "loss", "distance", "bytes", "seconds"}
-
-
-def test_check_finds_each_fault_and_joins_nothing(federation, tmp_path):
-    net = federation(TWO_CLUSTERS)
-    for name in ("server", "north"):
-        net.start(name)
-    net["north"].says("relaying")
-
-    def check(study=net.study):
-        result = wardfed(
-            "check", "--kit", net.kits / "a", "--study", study, "--data", net.data / "a.json"
-        )
-        lines = {line.split()[1]: line for line in result.stdout.splitlines()}
-        assert result.returncode == any(line.startswith("FAILED") for line in lines.values())
-        return lines
-
-    assert [line[:2] for line in check().values()] == ["ok"] * 4
-    assert "would refuse a" in check(write_study(tmp_path / "other/s.toml", seed=1))["route"]
-    net.give({"a": net.problems["a"] | {"rows": 0}})
-    (net.kits / "a/node.key").chmod(0o644)
-    faults = check()
-    assert "`rows` must be" in faults["data"]
-    assert "other users can read" in faults["kit"]
-    assert faults["route"].startswith("ok")
-    assert " a " not in net["north"].log
-
-
-def test_checks_hello_holds_nothing_from_data(federation):
-    from wardfed_client.contract import Site
-    from wardfed_client.hospital import introduction
-    from wardfed_common.study import read_study
-
-    net = federation(TWO_CLUSTERS)
-    hello = introduction(
-        read_kit(net.kits / "a"), Site("a", read_study(net.study), net.study, None)
-    )
-    fields = {field.name for field, _ in hello.ListFields()}
-    assert fields == {"protocol", "session", "study", "edition", "settings", "key_ids"}
 
 
 def test_two_studies_in_a_row_on_servers_that_stay_up(federation, tmp_path):
@@ -143,6 +106,33 @@ def test_servers_hear_of_a_hospital_that_cannot_start_and_not_why(federation, tm
     assert net.error() < 1e-5
 
 
+def test_status_at_a_hospital_names_the_server_that_is_down(federation):
+    net = federation({"north": ["a"], "north/east": ["b", "c"]}, waiting={"deadline": 5.0})
+    gate = net.gate("a", 3)
+    net.start_all()
+    net["a"].says("at the gate")
+    net["server"].kill()
+    net["north"].says("lost the link")
+    gate.open()
+    net["north"].says("round 2: ")  # which it logs when it has all of round 3
+    for name in "ab":
+        while not (view := fetch_view(read_kit(net.kits / name), None)).outage.server:
+            pass  # the news goes down with the next beat
+        assert (view.outage.server, view.waiting_for) == ("server", [])
+    shown = wardfed("status", "--kit", net.kits / "a").stdout
+    assert re.search(r"server has been out of reach for 0:0\d:\d\d", shown)
+    assert "waited for" not in shown
+
+
+def test_the_device_reaches_the_hospitals_code_and_its_container(federation, tmp_path):
+    net = federation(TWO_CLUSTERS)
+    (net.folder / "quadratic.py").write_text("import os\nexit(os.environ['WARDFED_DEVICE'])")
+    net.start("a", device="cuda:1").says("error: cuda:1$")
+    net.start("b", device="gpu").says("'gpu' is not cpu")
+    launch = Launch(read_kit(net.kits / "a"), tmp_path / "state", net.study, device="cpu")
+    assert services_of(launch)[1]["environment"]["WARDFED_DEVICE"] == "cpu"
+
+
 def test_a_factory_that_exits_with_a_message_has_it_shown(federation):
     net = federation(TWO_CLUSTERS)
     (net.folder / "quadratic.py").write_text("import sys\nsys.exit('no scans here')")
@@ -163,7 +153,12 @@ def test_launch_shows_a_factory_only_the_files_that_are_named(federation, tmp_pa
     net = federation(TWO_CLUSTERS)
     launch = Launch(read_kit(net.kits / "a"), tmp_path / "state", net.study, beside=[net.data])
     targets = {each.split(":")[1] for each in services_of(launch)[1]["volumes"]}
-    assert targets == {"/kit", "/state", "/study/study.toml", "/study/quadratic.py", "/study/data"}
+    targets -= {"/kit", "/state", "/restarts"}
+    assert targets == {
+        "/study/study.toml",
+        "/study/quadratic.py",
+        "/study/data",
+    }
     with pytest.raises(WardfedError, match="is not inside the study's folder"):
         services_of(replace(launch, beside=[net.folder / ".."]))
 

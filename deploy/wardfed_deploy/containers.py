@@ -10,11 +10,11 @@ from typing import Any
 from wardfed_common.addresses import split_address
 from wardfed_common.identity import Role
 from wardfed_common.kit import Description
+from wardfed_common.state_folder import IMAGE_ID
+from wardfed_deploy import restarts
 
 IMAGE = "wardfed"
-USER = "10001:10001"
-RESTARTS = 10
-"""Since the last launch or reboot. Docker cannot tell a crash from an error that will recur."""
+USER = f"{IMAGE_ID}:{IMAGE_ID}"
 
 Service = dict[str, Any]
 
@@ -25,21 +25,28 @@ def port_of(description: Description) -> int:
     return split_address(str(description.address))[1]
 
 
+def volumes_of(name: str) -> list[str]:
+    """The volumes that a node's two services share."""
+    return [f"{name}-kit", f"{name}-restarts"]
+
+
 def node_service(
     role: Role,
     description: Description,
     image: str,
     user: str,
+    name: str,
     volumes: Sequence[str],
     options: Sequence[str],
-    environment: Mapping[str, str],
+    environment: Mapping[str, str | None],
 ) -> Service:
     service = _confined(image) | {
+        "entrypoint": [str(restarts.FOLDER / restarts.LINK), "python", "-Pm", restarts.__name__],
         "command": [COMMANDS[role], "--kit", "/kit", "--state", "/state", *options],
         "user": user,
-        "restart": f"on-failure:{RESTARTS}",  # a node that has finished exits 0, and stays stopped
+        "restart": "unless-stopped",
         "tmpfs": ["/tmp"],
-        "volumes": list(volumes),
+        "volumes": [f"{name}-kit:/kit:ro", f"{name}-restarts:{restarts.FOLDER}", *volumes],
         "environment": dict(environment),
     }
     if role != Role.HOSPITAL:
@@ -49,13 +56,14 @@ def node_service(
     return service
 
 
-def handover_service(image: str, user: str, kit: str, volume: str, state: str) -> Service:
+def handover_service(image: str, user: str, kit: str, name: str, state: str) -> Service:
+    own = [f"{name}-kit:/kit", f"{name}-restarts:{restarts.FOLDER}"]
     return _confined(image) | {
         "entrypoint": ["python", "-m", "wardfed_deploy.handover", user],
         "user": "0:0",
         "cap_add": ["CHOWN", "DAC_OVERRIDE"],
         "network_mode": "none",
-        "volumes": [f"{kit}:/source:ro", f"{volume}:/kit", f"{state}:/state"],
+        "volumes": [f"{kit}:/source:ro", *own, f"{state}:/state"],
     }
 
 

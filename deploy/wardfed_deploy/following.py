@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from time import time
 from typing import Any
 
 from docker import DockerClient
-from docker.errors import NotFound
+from docker.errors import APIError, NotFound
 from docker.models.containers import Container
 from requests import RequestException
 
@@ -27,15 +27,18 @@ def follow(engine: DockerClient, container: Container) -> None:
     filters = {"container": container.id, "event": ["start", "die", "stop", "destroy"]}
     with closing(engine.events(since=int(time()), filters=filters, decode=True)) as events:
         container.start()
-        log.info(f"{name} is running, and Ctrl-C leaves it so. To stop it: docker rm -f {name}")
+        log.info(f"{name} is running, and Ctrl-C leaves it so. To stop it: docker stop {name}")
         try:
             code = _until_stopped(container, events)
         except NotFound:
             raise WardfedError(f"{name} has been removed: the same command carries on") from None
+    if code in (0, *_ERRORS):
+        # A restart would not mend it. Docker objects to either call while it is trying one.
+        with suppress(APIError):
+            container.update(restart_policy=_NEVER)
+        with suppress(APIError):
+            container.stop()
     if code in _ERRORS:
-        # A restart will not mend it, and Docker would try one after a reboot even if it is stopped.
-        container.update(restart_policy=_NEVER)
-        container.stop()
         raise WardfedError(f"{name} has stopped on the error above: mend it, and launch it again")
     if code:
         raise WardfedError(f"{name} has stopped, {_ending(code)}: the same command carries on")

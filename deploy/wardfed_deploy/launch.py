@@ -20,11 +20,11 @@ from wardfed_common.factory import factory_code
 from wardfed_common.identity import Role
 from wardfed_common.kit import Kit
 from wardfed_common.logs import log
-from wardfed_common.study import Study, read_study
+from wardfed_common.study import read_study
 from wardfed_deploy import containers
 from wardfed_deploy.containers import Service
 from wardfed_deploy.following import follow
-from wardfed_server import summary
+from wardfed_deploy.simulation import model_edition
 
 _LABEL = "wardfed.settings"
 
@@ -41,6 +41,7 @@ class Launch:
     proxy: str | None = None
     network: str | None = None
     gpu: bool = False
+    device: str | None = None
     stay: bool = False
     beside: Sequence[Path] = ()
     """What the study's factory reads from its own folder."""
@@ -50,11 +51,10 @@ class Launch:
         return f"wardfed-{self.kit.description.federation}-{self.kit.name}"
 
 
-def services_of(launch: Launch) -> tuple[Service, Service]:
+def services_of(launch: Launch, user: str = "") -> tuple[Service, Service]:
     """The step that hands the kit over, and the node."""
     role, state = launch.kit.identity.role, str(launch.state.resolve())
-    volume = f"{launch.name}-kit"
-    volumes = [f"{volume}:/kit:ro", f"{state}:/state"]
+    volumes = [f"{state}:/state"]
     options = [*launch.options, *["--stay"] * launch.stay]
     if role != Role.LOCAL_SERVER:
         if launch.study is None:
@@ -67,12 +67,14 @@ def services_of(launch: Launch) -> tuple[Service, Service]:
             options += [f"--{flag}", f"/{flag}/{path.resolve().name}"]
     if odd := next((each for each in volumes if each.count(":") > 1 + each.endswith(":ro")), None):
         raise WardfedError(f"Docker cannot mount a path with a colon in it: {odd}")
-    user, environment = _user(launch), {"https_proxy": launch.proxy or "", "no_proxy": "127.0.0.1"}
+    user = user or _user(launch)
+    environment = {"https_proxy": launch.proxy or "", "no_proxy": "127.0.0.1"}
+    environment |= {"WARDFED_DEVICE": launch.device} if launch.device else {}
     kit, description = str(launch.kit.folder.resolve()), launch.kit.description
     return (
-        containers.handover_service(launch.image, user, kit, volume, state),
+        containers.handover_service(launch.image, user, kit, launch.name, state),
         containers.node_service(
-            role, description, launch.image, user, volumes, options, environment
+            role, description, launch.image, user, launch.name, volumes, options, environment
         ),
     )
 
@@ -82,14 +84,17 @@ def start(launch: Launch) -> None:
     handover, node = services_of(launch)
     role = launch.kit.identity.role
     study = read_study(launch.study) if launch.study and role != Role.LOCAL_SERVER else None
-    launch.state.mkdir(parents=True, exist_ok=True)
+    launch.state.mkdir(0o700, parents=True, exist_ok=True)
     with _engine(launch.image) as engine:
+        if "name=rootless" in engine.info()["SecurityOptions"]:
+            handover, node = services_of(launch, "0:0")  # outside, that is whoever launches it
         settings = json.dumps([node, launch.gpu, launch.network, _versions(launch)], sort_keys=True)
         running = _running(engine, launch.name, settings)
         _hand_over(engine, handover)
         follow(engine, running or _create(engine, launch, node, settings))
     if study:
-        if not _has_result(role, launch.state / study.name, study):
+        # A hospital that has declined the study, or left it, exits 0.
+        if role == Role.HOSPITAL and model_edition(launch.state / study.name) != study.edition:
             raise WardfedError(
                 f"{launch.kit.name} has no result of the study {study.name}: the log above says why"
             )
@@ -201,13 +206,13 @@ def _hand_over(engine: docker.DockerClient, handover: Service) -> None:
 
 def _create(engine: docker.DockerClient, launch: Launch, node: Service, settings: str) -> Container:
     """From Compose's words to the SDK's."""
-    policy, _, restarts = node["restart"].partition(":")
     ports = [] if launch.network == "host" else node.get("ports", [])
     gpus = DeviceRequest(count=-1, capabilities=[["gpu"]])
     arguments: Service = node | {
         "name": launch.name,
-        "labels": {_LABEL: settings},
-        "restart_policy": {"Name": policy, "MaximumRetryCount": int(restarts)},
+        # An image that Compose built has its project's label, and Compose would take the node too.
+        "labels": {_LABEL: settings, "com.docker.compose.project": ""},
+        "restart_policy": {"Name": node["restart"]},
         "tmpfs": dict.fromkeys(node["tmpfs"], ""),
         "ports": {inner: outer for outer, inner in (port.split(":") for port in ports)},
         "network": launch.network,
@@ -215,11 +220,3 @@ def _create(engine: docker.DockerClient, launch: Launch, node: Service, settings
     }
     del arguments["restart"]
     return engine.containers.create(**arguments)
-
-
-def _has_result(role: Role, folder: Path, study: Study) -> bool:
-    """A node also exits 0 if it is out of the study, or is started on one that has failed."""
-    file = folder / (summary.FILE if role == Role.SERVER else "model/model.json")
-    saved = json.loads(file.read_bytes()) if file.exists() else {}
-    edition = saved.get("provenance", saved).get("edition")
-    return edition == study.edition and not saved.get("failed")

@@ -56,6 +56,15 @@ def provision(federation: Federation, out: Path, days: int = DAYS) -> list[str]:
     return _publish(authority, register, updated, written)
 
 
+def refresh(out: Path) -> list[str]:
+    """This version's compose files and instructions, for kits that an earlier one wrote."""
+    register = open_authority(out).register()
+    nodes = _in_good_standing(register)
+    for name, node in nodes.items():
+        _write(out / name, _description(register.federation, node))
+    return list(nodes)
+
+
 def renew(out: Path, names: Collection[str] = (), days: int = DAYS) -> list[str]:
     """New certificates for the same keys."""
     authority = open_authority(out)

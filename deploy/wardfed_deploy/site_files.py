@@ -1,29 +1,31 @@
 """What provisioning puts beside a node's keys: compose files, and instructions for its operator."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
 from wardfed_common.identity import Identity, Role
 from wardfed_common.kit import Description
-from wardfed_deploy import containers
+from wardfed_deploy import containers, restarts
 from wardfed_deploy.containers import Service
 from wardfed_deploy.federation import Federation, Node
 
 _IMAGE = f"${{WARDFED_IMAGE:-{containers.IMAGE}}}"
 _USER = f"${{WARDFED_USER:-{containers.USER}}}"
-_ENVIRONMENT = {
+_ENVIRONMENT: dict[str, str | None] = {
     "https_proxy": "${WARDFED_PROXY:-}",
     "no_proxy": "127.0.0.1",
     "WARDFED_LOG_FORMAT": "${WARDFED_LOG_FORMAT:-text}",
     "WARDFED_KEEPALIVE": "${WARDFED_KEEPALIVE:-20}",
 }
+_HOSPITAL_ENVIRONMENT = {"WARDFED_DEVICE": None}  # passed on only if it is set
 _SERVER_ENVIRONMENT = {
     "WARDFED_STAY": "${WARDFED_STAY:-0}",
     "WARDFED_METRICS": "${WARDFED_METRICS:-}",
 }
-_GPU = {"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}
+_GPU = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
 
 _INSTRUCTIONS = """\
 This is the kit of {name}, a {role} of {federation}.
@@ -41,12 +43,12 @@ Start it, from this folder
 
 It restarts after a crash or a reboot, and stays stopped when the study ends. {results}
 After an error it tries {restarts} more times, then stops: mend what the log names, and run step 3.
-To stop it, run `docker compose down`: after a mere `stop`, a reboot starts it again.
+To stop it, run `docker compose stop`. It then stays stopped, through reboots too, until step 3.
 For the next study, {next}run step 3 again.
 
 Settings go in a file named .env here. After changing it or the kit, run step 3 again.
   WARDFED_PROXY=http://user:password@proxy:3128  reach the parent through a proxy; write
-                                                 @ as %40 and $ as %24 in a password
+                                                 % as %25 and $ as %24 in a password
   WARDFED_IMAGE=name                             run an image derived from wardfed
   WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default.
                                                  Mends "Permission denied": see `ls -ln`
@@ -76,8 +78,9 @@ _RESULTS = {
 def for_node(description: Description, identity: Identity) -> dict[str, bytes]:
     project = _slug(f"wardfed-{description.federation}-{identity.name}")
     services = _services(description, identity, "node", ".", [])
+    volumes = _named(containers.volumes_of("node"))
     files = {
-        "compose.yml": _yaml({"name": project, "services": services, "volumes": {"node-kit": {}}}),
+        "compose.yml": _yaml({"name": project, "services": services, "volumes": volumes}),
         "README.txt": _instructions(description, identity).encode(),
     }
     if identity.role == Role.HOSPITAL:
@@ -101,8 +104,8 @@ def servers_compose(federation: Federation) -> bytes:
         options = connect if parent != name else []
         services |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
         services[names[name]]["networks"] = sorted({names[name], names[parent]})
-    volumes: dict[str, Service] = {f"{name}-kit": {} for name in names.values()}
-    networks: dict[str, Service] = {name: {} for name in names.values()}
+    volumes = _named(each for name in names.values() for each in containers.volumes_of(name))
+    networks = _named(names.values())
     return _yaml({"services": services, "volumes": volumes, "networks": networks})
 
 
@@ -116,19 +119,24 @@ def _services(
     description: Description, identity: Identity, name: str, kit: str, options: list[str]
 ) -> dict[str, Service]:
     role, state = identity.role, f"{kit}/state"
-    volumes = [f"{name}-kit:/kit:ro", f"{state}:/state"]
+    volumes = [f"{state}:/state"]
     if role != Role.LOCAL_SERVER:
         volumes.append(f"{kit}/study:/study:ro")
         options = [*options, "--study", "/study/study.toml"]
     if role == Role.HOSPITAL:
         options = [*options, "--data", "/data"]
-    environment = _ENVIRONMENT | ({} if role == Role.HOSPITAL else _SERVER_ENVIRONMENT)
-    node = containers.node_service(role, description, _IMAGE, _USER, volumes, options, environment)
+    environment = _ENVIRONMENT | (
+        _HOSPITAL_ENVIRONMENT if role == Role.HOSPITAL else _SERVER_ENVIRONMENT
+    )
+    node = containers.node_service(
+        role, description, _IMAGE, _USER, name, volumes, options, environment
+    )
+    node["restart"] = f"${{WARDFED_RESTART:-{node['restart']}}}"
     if role == Role.HOSPITAL:  # in the long form, so that a mistyped path is an error
         data = {"type": "bind", "source": f"${{WARDFED_DATA:-{kit}/data}}", "target": "/data"}
         node["volumes"].append(data | {"read_only": True, "bind": {"create_host_path": False}})
     node["depends_on"] = {f"{name}-handover": {"condition": "service_completed_successfully"}}
-    handover = containers.handover_service(_IMAGE, _USER, kit, f"{name}-kit", state)
+    handover = containers.handover_service(_IMAGE, _USER, kit, name, state)
     offline = {"pull_policy": "never"}  # an image of this name in a registry is not ours
     return {f"{name}-handover": handover | offline, name: node | offline}
 
@@ -144,7 +152,8 @@ def _instructions(description: Description, identity: Identity) -> str:
     extra = "WARDFED_STAY=1                                 stay up for the next study"
     if role == Role.HOSPITAL:
         extra = "WARDFED_DATA=/path/to/folder                   data that is kept elsewhere\n"
-        extra += "  COMPOSE_FILE=compose.yml:compose.gpu.yml       use a GPU"
+        extra += "  COMPOSE_FILE=compose.yml:compose.gpu.yml       use a GPU\n"
+        extra += "  WARDFED_DEVICE=cuda:1                          which one, or cpu"
     return _INSTRUCTIONS.format(
         name=identity.name,
         role=role,
@@ -155,9 +164,13 @@ def _instructions(description: Description, identity: Identity) -> str:
         results=_RESULTS[role],
         next="replace study/study.toml and " if _FOLDERS[role] else "",
         user=containers.USER,
-        restarts=containers.RESTARTS,
+        restarts=restarts.RESTARTS,
         extra=extra,
     )
+
+
+def _named(names: Iterable[str]) -> dict[str, Service]:
+    return {name: {} for name in names}
 
 
 def _slug(name: str) -> str:

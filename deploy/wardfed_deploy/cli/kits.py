@@ -23,16 +23,20 @@ def provision(
     federation: Annotated[Path, typer.Argument(metavar="FEDERATION", help="Who takes part.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="DIR/<node>/ is that node's kit.")],
     days: options.Days = 730,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Also rewrite every kit's compose files and README.")
+    ] = False,
 ) -> None:
     """Write a kit for each node of a federation.
 
     Run it again after adding a hospital to the file: keys are never overwritten, and the central
     server's kit only gains a roster with the new name.
     """
+    from wardfed_deploy import provision as kits
     from wardfed_deploy.federation import read_federation
-    from wardfed_deploy.provision import provision
 
-    written = provision(read_federation(federation), out, days)
+    written = kits.provision(read_federation(federation), out, days)
+    written = kits.refresh(out) if refresh else written
     print(f"Wrote to {out}: {listed(written, 20)}." if written else f"{out} is up to date.")
     print(_CARE.format(out=out))
 

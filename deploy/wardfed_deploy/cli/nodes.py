@@ -1,5 +1,6 @@
 """Commands for operators: run a node, and look after it."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,6 +73,7 @@ def client(
     columns: options.Columns = None,
     policy: options.Policy = None,
     connect: options.Connect = None,
+    device: options.Device = None,
     log_format: options.Format = LogFormat.TEXT,
 ) -> None:
     """Run a hospital, which trains on its own data.
@@ -83,6 +85,8 @@ def client(
     from wardfed_client.hospital import site_of
     from wardfed_deploy.false_start import reporting_false_start
 
+    if device:
+        os.environ["WARDFED_DEVICE"] = device
     opened = _open(kit, "hospital", log_format)
     with reporting_false_start(opened, connect):
         run_hospital(opened, site_of(opened, study, data, columns, policy), state, connect)
@@ -103,6 +107,7 @@ def launch(
     log_format: options.Format = LogFormat.TEXT,
     image: options.Image = "wardfed",
     gpu: Annotated[bool, typer.Option("--gpu", help="Give it this machine's GPUs.")] = False,
+    device: options.Device = None,
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="An HTTP CONNECT proxy.")] = None,
     network: Annotated[str | None, typer.Option(metavar="NAME", help="A Docker network.")] = None,
     beside: Annotated[
@@ -134,7 +139,8 @@ def launch(
         options=["--log-format", log_format.value, *(["--connect", connect] if connect else [])],
         proxy=proxy,
         network=network,
-        gpu=gpu,
+        gpu=gpu or device not in (None, "cpu"),
+        device=device,
         stay=stay,
         beside=beside or (),
     )
@@ -149,13 +155,14 @@ def check(
     columns: options.Columns = None,
     policy: options.Policy = None,
     state: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="To count the privacy spent so far.")
+        Path | None, typer.Option(metavar="DIR", help="The node's own. It is left as it is.")
     ] = None,
     connect: options.Connect = None,
 ) -> None:
-    """Check this site's kit, study, data, policy and route to its parent.
+    """Check this site's kit, study, state, data, policy and route to its parent.
 
-    Nothing derived from the data is sent.
+    It starts the node on a copy of its state, as far as the first sum. Nothing derived from the
+    data is sent.
     """
     from wardfed_common.kit import read_kit
     from wardfed_deploy.check import check_site

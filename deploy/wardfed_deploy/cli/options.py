@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,12 @@ def _address(address: str | None) -> str | None:
         return checked_address(address) if address else None
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def _device(device: str | None) -> str | None:
+    if device and not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+        raise typer.BadParameter(f"{device!r} is not cpu, cuda, or a GPU's number as in cuda:1")
+    return device
 
 
 def _host_and_port(help: str, envvar: str | None = None) -> object:
@@ -58,6 +65,15 @@ Stay = Annotated[
 Format = Annotated[
     LogFormat,
     typer.Option("--log-format", envvar="WARDFED_LOG_FORMAT", help="How to write the log."),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        envvar="WARDFED_DEVICE",
+        metavar="NAME",
+        callback=_device,
+        help="Where a network trains: cpu, cuda, or cuda:1. Default: a GPU, if there is one.",
+    ),
 ]
 Image = Annotated[
     str, typer.Option(metavar="NAME", help="The wardfed image, or one derived from it.")

@@ -5,19 +5,23 @@ from functools import cache
 from pathlib import Path
 
 from wardfed_client.contract import Cohort, Site
-from wardfed_client.hospital import introduction, site_of
+from wardfed_client.hospital import Hospital, introduction, site_of
+from wardfed_client.journal import Journal
 from wardfed_client.kinds import check_kind, read_cohort
 from wardfed_client.policy import Declined, Policy, enforce, policy_files
 from wardfed_client.privacy.spending import spent
+from wardfed_common import store
 from wardfed_common.config import read_settings
 from wardfed_common.consent import PROTOCOL, fingerprints
 from wardfed_common.errors import WardfedError
 from wardfed_common.identity import Role
 from wardfed_common.kit import Kit, expiry_warning
 from wardfed_common.link.dial import route_up
+from wardfed_common.state_folder import check_writable
 from wardfed_common.study import read_study
 from wardfed_common.wire_pb2 import Hello, Notice
-from wardfed_server.study_run import check_roster
+from wardfed_deploy.rehearsal import rehearsal
+from wardfed_server.study_run import check_roster, plan_study
 
 Finding = tuple[bool, str, str]
 
@@ -39,9 +43,11 @@ def check_site(
         yield finding
         if finding[0]:
             site = site_of(kit, study, data, columns, policy)
+    if state:
+        yield _finding("state", lambda: _state(kit, site, state))
     cohort = None
     if data and role == Role.HOSPITAL:
-        read = cache(lambda: _cohort(site))
+        read = cache(lambda: _cohort(kit, site, state))
         finding = _finding("data", lambda: f"{len(read().row_keys)} rows are usable")
         yield finding
         cohort = read if finding[0] else None
@@ -81,10 +87,31 @@ def _study(kit: Kit, file: Path) -> str:
     return f"{study.name}, a {study.model.kind} model"
 
 
-def _cohort(site: Site | None) -> Cohort:
+def _state(kit: Kit, site: Site | None, state: Path) -> str:
+    check_writable(state)
+    if state.exists():
+        with store.claimed(state):
+            pass
+    if site:
+        for folder in (state / site.study.name, store.records_of(state / site.study.name)):
+            check_writable(folder)
+        with rehearsal(state) as copy:
+            if kit.identity.role == Role.SERVER:
+                plan_study(kit, site.study_file, copy)
+            elif kit.identity.role == Role.HOSPITAL:
+                Journal(copy / site.study.name, site.study, introduction(kit, site).settings)
+    return f"{state} can be used"
+
+
+def _cohort(kit: Kit, site: Site | None, state: Path | None) -> Cohort:
     if site is None:
         raise WardfedError("it can be checked only against a good --study")
-    return read_cohort(site)
+    with rehearsal(state) as copy:
+        hospital = Hospital(kit, site, copy)
+        if hospital.journal.finished or not site.data:  # it has no sum to make
+            return read_cohort(site)
+        hospital.rehearse()
+        return hospital.cohort
 
 
 def _policy(

@@ -129,7 +129,7 @@ def assert_confined(service):
             assert (
                 mount["read_only"]
                 if isinstance(mount, dict)
-                else mount.endswith((":ro", ":/state"))
+                else mount.endswith((":ro", ":/state", ":/restarts"))
             )
 
 
@@ -162,7 +162,7 @@ def test_each_kits_compose_file_and_launch_are_confined_alike(kits, tmp_path):
             )
     hospital = yaml.safe_load((kits.folder / "a/compose.yml").read_text())["services"]["node"]
     assert "ports" not in hospital
-    assert hospital["restart"] == "on-failure:10"
+    assert hospital["restart"] == "${WARDFED_RESTART:-unless-stopped}"
     study = write_study(tmp_path / "study.toml")
     launch = Launch(
         read_kit(kits.folder / "a"), tmp_path / "state", study, tmp_path / "federation.toml"

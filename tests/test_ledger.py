@@ -78,7 +78,7 @@ def test_the_ledger_tells_the_story_and_nothing_of_patients(net):
     assert (
         provenance["study_fingerprint"] == entries[0]["fingerprint"] == net.summary()["fingerprint"]
     )
-    assert (provenance["hospitals"], provenance["privacy"]) == (list("abc"), None)
+    assert (provenance["hospitals"], provenance["privacy"]) == (list("abcd"), None)
     assert provenance["software"]["tenseal"].startswith("0.3")
 
 

@@ -50,7 +50,7 @@ def test_a_hospital_that_hangs_while_connected_is_dropped_for_good(federation):
     net.start_all()
     assert net.finish(but=["d"])["hospitals"] == list("abc")
     gate.open()
-    assert net["d"].ends() == 0
+    assert net["d"].ends() == 1
     assert "the study has ended without d" in net["d"].log
 
 

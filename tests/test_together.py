@@ -81,7 +81,7 @@ def test_a_network_with_a_revocation_and_a_crash(federation):
     net["server"].says("dropped b")
     net.start("c")
     summary = net.finish(but=["b"], patience=180)
-    assert (summary["rounds"], summary["hospitals"]) == (25, list("acd"))
+    assert (summary["rounds"], summary["hospitals"]) == (25, list("abcd"))  # b trained it too
     models = [
         safetensors.numpy.load_file(net.folder / n / "study/model/model.safetensors") for n in "acd"
     ]

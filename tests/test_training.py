@@ -105,13 +105,13 @@ def test_an_update_that_does_not_fit_ends_the_study_with_the_cause(federation, v
     net = federation({"north": ["a", "b"], "server": ["c"]})
     net.give({"b": quadratic("b", b=[0, value, 0])})
     net.start_all()
-    assert [net[name].ends() for name in ("server", "a", "b", "c", "north")] == [1, 1, 1, 1, 0]
+    assert [net[name].ends() for name in ("server", "a", "b", "c", "north")] == [1] * 5
     assert re.search(f"this hospital's update .*{named}", net["b"].log)
     assert "this hospital's" not in net["a"].log
     assert "NaN, infinite or too large" in net.summary()["cause"]
     assert not net.summary()["converged"]
     assert not list(net.folder.glob("*/study/model"))
-    assert net.start("a").ends() == 0  # so that a container stays stopped
+    assert net.start("a").ends() == 1
     assert "the study failed" in net["a"].log
 
 

@@ -105,8 +105,9 @@ def test_a_hospital_adds_all_of_the_noise_from_its_own_secret(tmp_path):
 
 
 def test_a_cnn_learns_through_an_outage(tmp_path, monkeypatch):
-    files = {n: pictures(tmp_path / f"{n}.npz", seed, 500) for seed, n in enumerate("abcd")}
-    world = InMemory(tmp_path, cnn_study(tmp_path, holdout=0.2), files, monkeypatch)
+    files = {n: pictures(tmp_path / f"{n}.npz", seed, 800) for seed, n in enumerate("abcd")}
+    # With fewer held out, the noise sometimes leaves no AUC to report.
+    world = InMemory(tmp_path, cnn_study(tmp_path, holdout=0.5), files, monkeypatch)
     world.is_away = lambda name, ask, waited: (
         name == "d" and (ask.step, ask.round) == (TRAIN, 3) and waited < 1000
     )

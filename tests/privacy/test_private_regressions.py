@@ -126,7 +126,7 @@ def test_outages_a_join_and_a_drop_never_put_one_release_into_two_totals(world, 
         or (name == "h05" and ask.round >= 12)
     )
     summary = net.run_to_the_end()
-    assert (summary["rounds"], summary["hospitals"]) == (16, [*frames][:5])
+    assert (summary["rounds"], summary["hospitals"]) == (16, [*frames])
     totals = totals_seen(net, "h00")
     assert all(total.fresh == total.hospitals and len(total.fresh) >= 4 for total in totals)
     assert sum("h01" not in total.hospitals for total in totals) >= 2
@@ -135,7 +135,7 @@ def test_outages_a_join_and_a_drop_never_put_one_release_into_two_totals(world, 
     assert len(later) == 2
     assert not np.any(later)
     assert [total.step for total in totals].count(TRAIN) == 16
-    assert len(models(tmp_path, summary["hospitals"])) == 1
+    assert len(models(tmp_path, [*frames][:5])) == 1
     assert {spending.spent(tmp_path / name) for name in frames} == {spending.Cost(3, 1e-5)}
     assert evaluate(tmp_path / "h00/study/model", net.data["h00"])["auc"] > 0.55
 
@@ -185,7 +185,8 @@ def test_a_hospital_that_has_lost_its_secret_is_refused(world, tmp_path, caplog)
         return False
 
     net.is_away = lose_state
-    assert net.run_to_the_end()["hospitals"] == ["h00", "h01", "h02"]
+    net.run_to_the_end()
+    assert "dropped h03" in caplog.text
     assert "has lost the state" in caplog.text
 
 

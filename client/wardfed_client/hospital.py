@@ -106,6 +106,12 @@ class Hospital:
         except StudyError as error:
             return Parcel(Answer(exchange=ask.exchange, failure=str(error)).SerializeToString())
 
+    def rehearse(self) -> None:
+        """Seals a first sum and sends it nowhere, for `check`. The state folder must be a copy."""
+        ask = Ask(step=SET_UP, key_id=self._hello.key_ids[0], omit_absent=True)
+        self._disclosure.describe(self.cohort)
+        self._contribute(ask, Basis())
+
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
         progress, disclosure = basis.progress, self._disclosure
         disclosure.prepare(ask, self.cohort)

@@ -3,7 +3,7 @@
 FedAvg differs only in what hospitals compute, so this strategy runs the baseline too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,11 +34,19 @@ BEATS_A_DEADLINE = 10
 
 
 class FedPD(Gathering):
-    def __init__(self, tree: Tree, kit: Kit, study: Study, course: Course, folder: Path) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        kit: Kit,
+        study: Study,
+        digests: Mapping[str, bytes],
+        course: Course,
+        folder: Path,
+    ) -> None:
         """`folder` is the study's."""
         super().__init__(tree, kit, store.records_of(folder))
         self.course, self.roster = course, LiveRoster(kit)
-        self._study, self._lock = study, kit.lock_key()
+        self._study, self._digests, self._lock = study, digests, kit.lock_key()
         self._record, self._ledger = courses.record_in(folder), folder / LEDGER
         self._coins = study.training.communicated()
         self._admissions = Admissions(study, self.roster)
@@ -74,6 +82,8 @@ class FedPD(Gathering):
     def terms(self) -> Terms:
         terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
         terms.MergeFrom(self.course.state.terms)
+        terms.ClearField("settings")
+        terms.digests.update(self._digests)
         waiting = self._study.waiting
         terms.drop_after = waiting.drop_after
         terms.beat = min(waiting.deadline, waiting.drop_after) / BEATS_A_DEADLINE

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wardfed_common import store
-from wardfed_common.consent import check_unchanged, fingerprints
+from wardfed_common.consent import check_unchanged, digests, fingerprints
 from wardfed_common.errors import WardfedError
 from wardfed_common.farewell import Farewell
 from wardfed_common.kit import Kit, Roster
@@ -28,6 +28,7 @@ class Plan:
 
     kit: Kit
     study: Study
+    digests: Mapping[str, bytes]
     folder: Path
     course: Course
 
@@ -41,11 +42,11 @@ def plan_study(kit: Kit, study_file: Path, state: Path) -> Plan:
         raise store.Damaged(courses.record_in(folder), "is missing")
     course = Course.of(saved) if saved else None
     if course is None or (course.ask.exchange == 0 and not _is_of(course, study, settings, roster)):
-        return Plan(kit, study, folder, courses.begin(study, settings, roster.key_id))
+        course = courses.begin(study, settings, roster.key_id)
     check_unchanged(study.name, course.state.terms.settings, settings)
     if study.edition != course.ask.edition:
         course = _next_edition(course, study, roster, folder)
-    return Plan(kit, study, folder, course)
+    return Plan(kit, study, digests(kit, study, study_file), folder, course)
 
 
 def check_roster(study: Study, roster: Roster) -> None:
@@ -67,7 +68,7 @@ def run_study(tree: Tree, plan: Plan) -> str:
         log.info(f"the study {study.name} has already finished: serving its result again")
     else:
         log.info(f"{'resuming' if plan.course.state.sums else 'starting'} the study {study.name}")
-    strategy = FedPD(tree, plan.kit, study, plan.course, plan.folder)
+    strategy = FedPD(tree, plan.kit, study, plan.digests, plan.course, plan.folder)
     strategy.train()
 
     log_ending(strategy.course.ask.ending)

@@ -57,6 +57,8 @@ def run(arguments: Sequence[str] | None, around: Around | None = None) -> int:
         log.error(end.code)  # a factory's own `sys.exit("why")`
     except WardfedError as error:
         log.error(str(error))
+    except MemoryError:
+        log.error("out of memory: allow this process more, or give it less data")
     except OSError as error:
         log.error(f"{error.filename or 'cannot read or write'}: {error.strerror or error}")
     return 1

@@ -35,13 +35,13 @@ def simulate(
 
     It shows the central server's log. After Ctrl-C, the same command carries on.
     """
-    from wardfed_deploy.simulation import simulate
+    from wardfed_deploy.simulation import result_folder, simulate
 
     def show(line: str) -> None:
         print(line, flush=True)
 
     summary = simulate(federation, study, data, out, per_process=per_process, on_line=show)
-    folder = out / summary["hospitals"][0] / summary["study"]
+    folder = result_folder(out, summary)
     print(f"Every hospital has the result, such as {next(folder.glob('*.html'), folder / 'model')}")
 
 

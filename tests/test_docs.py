@@ -100,7 +100,7 @@ def test_a_new_model_touches_only_the_client(tmp_path):
     )
     (tmp_path / "s.toml").write_text(study)
     arguments = write_federation(tmp_path / "f.toml", FLAT), tmp_path / "s.toml", "--data", tmp_path
-    environment = os.environ | {"PYTHONPATH": str(client.parent)}
+    environment = os.environ | {"PYTHONPATH": f"{client.parent}:{os.environ.get('PYTHONPATH', '')}"}
     result = wardfed(
         "simulate", *arguments, "--out", tmp_path / "out", "--per-process", 3, env=environment
     )

@@ -99,7 +99,9 @@ def _state(kit: Kit, site: Site | None, state: Path) -> str:
             if kit.identity.role == Role.SERVER:
                 plan_study(kit, site.study_file, copy)
             elif kit.identity.role == Role.HOSPITAL:
-                Journal(copy / site.study.name, site.study, introduction(kit, site).settings)
+                Journal(
+                    copy / site.study.name, site.study, fingerprints(site.study, site.study_file)
+                )
     return f"{state} can be used"
 
 

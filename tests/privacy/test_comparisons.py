@@ -125,6 +125,9 @@ CASE_MIX = {
     ),
     "maternity": lambda frame: frame.filter(sex="F").with_columns(age=pl.col("age") * 0.42),
     "the very old": lambda frame: frame.with_columns(age=ages(84, 103)),
+    "far higher scores": lambda frame: frame.with_columns(
+        score=np.random.default_rng(0).poisson(18, len(frame))
+    ),
     "men": lambda frame: frame.filter(sex="M"),
     "nearly all ill": lambda frame: frame.filter((pl.col("ill") == "yes") | (pl.col("age") > 66)),
     "all ill": lambda frame: frame.filter(ill="yes"),
@@ -137,7 +140,12 @@ CASE_MIX = {
 @pytest.mark.parametrize("mix", CASE_MIX)
 def test_other_patients_pass(ending, mix):
     frames = strong(1, (500, 900, 250))
-    assert ending(frames | {"h01": CASE_MIX[mix](frames["h01"])}) is None
+    frames = {
+        n: f.with_columns(score=np.random.default_rng(1).poisson(6, len(f)))
+        for n, f in frames.items()
+    }
+    numeric = {"numeric": ["age", "dose", "weight", "score"]}
+    assert ending(frames | {"h01": CASE_MIX[mix](frames["h01"])}, data=numeric) is None
 
 
 @pytest.mark.parametrize("privacy", [BUDGET, PRIVATE], ids=["no bounds", "bounds"])

@@ -59,7 +59,7 @@ def test_a_hospital_declines_with_its_reason_and_the_rest_go_on(federation):
     assert declining.ends() == 0
     assert "Traceback" not in declining.log
     reason = net["server"].says("d declined or left the study: (.*)").group(1)
-    assert reason == "its policy asks for more rows than it has for this study"
+    assert reason == "its policy asks for more patients than it has for this study"
 
 
 @pytest.mark.long

@@ -104,7 +104,8 @@ def _is_scaled(name: str, own: Figures, count: int, rest: Figures, weight: float
         return bool(shifts[1] - chance - 3 * deviation > _LARGE_FACTOR)
     least = min(shifts.min(), shifts[1] - chance / 2)
     is_large = least > max(_LARGE_FACTOR, 1.9 * deviation)
-    is_clear = least > max(_SMALL_FACTOR, 2.5 * deviation) and not is_years
+    # Sicker patients can triple a score or a blood test, but not a weight or a temperature.
+    is_clear = least > max(_SMALL_FACTOR, 2.5 * deviation, 12 * deviation**2) and not is_years
     is_even = np.ptp(shifts) < shifts[1] / 3 + chance
     # The odd hospital pulls the rest's mean away from the sound ones too, but not as far.
     share = min(count, _VOTE) / (min(count, _VOTE) + weight)

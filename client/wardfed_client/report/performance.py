@@ -19,7 +19,7 @@ def shown_figures(figures: Mapping[str, float], sums: Blocks, least: int) -> dic
     if is_small(rows, least):
         return {}
     if (confusion := sums.get("confusion")) is not None:
-        if is_small(confusion, least).any():
+        if len(confusion) == 2 and is_small(confusion, least).any():
             hidden |= {"sensitivity", "specificity"}
         if is_small(rows - confusion.trace(), least) or is_small(confusion.trace(), least):
             hidden |= {"accuracy", "sensitivity", "specificity"}

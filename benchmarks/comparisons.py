@@ -1,6 +1,6 @@
 """How often the checks between hospitals stop sound data, and how many planted faults they catch.
 
-python benchmarks/comparisons.py DATA    DATA has stroke-trial/, heart-disease/ and r-tables/
+python benchmarks/comparisons.py DATA [SEED]    DATA has stroke-trial/, heart-disease/ and r-tables/
 
 Sound data: each table by its own sites, and dealt at random to 3 to 12 hospitals: evenly, with a
 Dirichlet(0.3) skew of the label or of a level, or leaning towards high values of a number. A fault
@@ -162,12 +162,15 @@ def main(data: Path) -> None:
             for kind, faulty, name in faults(hospitals, at, draws):
                 said = verdicts([*hospitals[:at], faulty, *hospitals[at + 1 :]])
                 caught[kind].append((title, name in said.get(at, "")))
+                if said.keys() - {at} and kind != "the same file twice":
+                    stops["blamed", kind] += 1
     for how in ("by site", "at random"):
         print(f"sound, {how}: {stops[how, True]} of {stops[how, True] + stops[how, False]} stopped")
     for kind, runs in caught.items():
         each = {t: np.mean([hit for u, hit in runs if u == t]) for t, _ in runs}
         shares = ", ".join(f"{title} {share:.0%}" for title, share in each.items())
         print(f"{kind}: {np.mean([hit for _, hit in runs]):.0%} of {len(runs)} ({shares})")
+        print(f"    a sound hospital was named in {stops['blamed', kind] / len(runs):.1%}")
 
 
 if __name__ == "__main__":

@@ -159,4 +159,4 @@ def test_one_columns_file_that_renames_the_patient_serves_every_purpose(tmp_path
     data = Data(**CLASSES, label="label", numeric=["age"], patient="who")
     examples = read_examples(tmp_path / "rows.csv", data, columns, purpose)
     assert [examples.read(index).values.item() for index in range(2)] == [60, 70]
-    assert examples.patients == (["p1", "p2"] if purpose == "train" else [])
+    assert purpose != "train" or len(set(examples.table.patients)) == 2

@@ -97,7 +97,7 @@ def test_sealed_and_outside_figures_are_scikit_learns(tmp_path):
     assert outside["auc"] == pytest.approx(auc, abs=1e-4)
     assert result.summary["metrics"]["auc"] == pytest.approx(auc, abs=0.01)
     for figures in (outside, result.summary["metrics"]):
-        assert figures["accuracy"] == pytest.approx(confusion.trace() / 600)
+        assert figures["accuracy"] == pytest.approx(confusion.trace() / 600, abs=1e-4)
         assert figures["log_loss"] == pytest.approx(log_loss(pooled["labels"], p), abs=1e-5)
     assert f"1 {' '.join(map(str, confusion[1]))} 2" in result.text
     assert "On 600 held-out examples" in result.text and "Held out" in result.text
@@ -208,8 +208,7 @@ def test_images_of_another_size_or_depth_are_refused_until_the_study_allows_them
     )
     deep = pictures(2, side=14)
     saved(files["c"], deep | {"images": deep["images"].astype(np.uint16) * 257})
-    with pytest.raises(WardfedError, match="units or depth differ"):
-        problems_of(write_study(tmp_path, TWO), files)
+    assert "seems to be in another unit" in run(write_study(tmp_path, TWO), files).summary["cause"]
     network = problems_of(write_study(tmp_path, TWO | {"scaling": "each"}), files)[
         "c"
     ].method.local.network

@@ -236,9 +236,7 @@ def example(name, folder, rounds):
 
 def test_the_example_of_an_own_model_runs(tmp_path):
     result = run(*example("own-model", tmp_path, rounds=8))
-    assert (
-        result.summary["metrics"]["evaluated_rows"] == 18 and result.summary["metrics"]["auc"] > 0.9
-    )
+    assert "On 18 held-out" in result.text and result.summary["metrics"]["auc"] > 0.9
     assert json.loads((result.model / "model.json").read_text())["classes"] == [
         "normal",
         "pneumonia",

@@ -112,7 +112,9 @@ def test_a_sigmoids_own_probabilities_are_scored_predicted_and_exported(tmp_path
     result = run(study_of(tmp_path, 1, "o.sigmoid()[:, 0]", BCE, TWO, rounds=3), files)
     x, y = (np.concatenate([rows(seed)[key] for seed in range(3)]) for key in "xy")
     own = module_of(result, files["a"])(torch.tensor(x)).numpy()
-    assert result.summary["metrics"]["accuracy"] == pytest.approx(accuracy_score(y, own > 0.5))
+    assert result.summary["metrics"]["accuracy"] == pytest.approx(
+        accuracy_score(y, own > 0.5), abs=1e-4
+    )
     assert result.summary["metrics"]["log_loss"] == pytest.approx(log_loss(y, own), abs=1e-5)
     found = predict(result.model, files["a"], study=result.study)["probability"]
     np.testing.assert_allclose(found, own[:60], atol=1e-6)

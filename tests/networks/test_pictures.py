@@ -1,11 +1,13 @@
 """Files that a viewer shows alike read alike."""
 
+import json
 import struct
 
 import imagecodecs
 import numpy as np
 import pydicom
 import pytest
+from network_studies import TWO, hospitals, pictures, run, saved, write_study
 from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
@@ -14,6 +16,7 @@ from test_example_reading import PICTURE, SAMPLES, item, write_dicom, write_png
 
 from harness import shared
 from wardfed_client.networks.format_1 import picture_reader
+from wardfed_client.networks.inference import predict_network
 from wardfed_client.networks.pictures import read_picture
 from wardfed_common.errors import WardfedError
 
@@ -247,6 +250,19 @@ def test_a_model_of_format_1_gets_the_scale_that_it_was_trained_on(tmp_path, cap
     ]:
         np.testing.assert_allclose(read(file).values[0], expected, rtol=1e-6)
     assert caplog.text.count("train it again") == 1 and "b.png" in caplog.text
+
+
+def test_a_saved_models_format_says_how_its_files_are_read(tmp_path):
+    model = run(write_study(tmp_path, TWO, rounds=2), hospitals(tmp_path)).model
+    stored = pictures(9)["images"][0]
+    file = write_dicom(tmp_path / "a", stored, PresentationLUTShape="INVERSE")
+    both = saved(tmp_path / "both.npz", {"images": [~stored, stored]})
+    today, before = predict_network(model, both, None, None)["probability"]
+    assert predict_network(model, file, None, None)["probability"][0] == pytest.approx(today, 1e-4)
+    description = json.loads((model / "model.json").read_text()) | {"format": 1}
+    (model / "model.json").write_text(json.dumps(description))
+    assert predict_network(model, file, None, None)["probability"][0] == pytest.approx(before, 1e-4)
+    assert before != pytest.approx(today, 1e-2)
 
 
 def test_the_shared_ramps_and_probes():

@@ -6,9 +6,12 @@ import pytest
 from private_studies import BUDGET, PRIVATE, SHORT, study_table, world_of
 from table_studies import patients
 
+from harness import ROOT, shared
+from in_memory import InMemory
 from wardfed_common.errors import WardfedError
 
 SIZES = (400, 300, 250)
+HEART = ("cleveland", "hungarian", "switzerland", "va")
 YES_NO = {"yes": "no", "no": "yes"}
 
 
@@ -93,6 +96,15 @@ def test_half_of_the_hospitals_in_each_unit(ending):
 def test_the_largest_hospital_is_named_when_it_is_the_odd_one(ending):
     frames = changed(strong(sizes=(3000, 80, 60)), "h00", weight=pl.col("weight") * 1000)
     assert ending(frames).startswith("the data of h00")
+
+
+def test_a_strong_swapped_label_does_not_put_the_blame_on_a_sound_hospital(tmp_path, monkeypatch):
+    files = {name: shared(f"data/heart-disease/processed.{name}.data") for name in HEART}
+    rows = [line.rpartition(",") for line in files["hungarian"].read_text().split()]
+    files["hungarian"] = tmp_path / "swapped.data"
+    files["hungarian"].write_text("\n".join(f"{row},{1 - int(ill)}" for row, _, ill in rows))
+    world = InMemory(tmp_path, ROOT / "examples/heart-disease/study.toml", files, monkeypatch)
+    assert world.run_to_the_end()["cause"].startswith("the data of hungarian does not fit")
 
 
 def test_the_study_can_say_that_a_difference_is_real(ending):

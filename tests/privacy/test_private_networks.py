@@ -77,10 +77,11 @@ def test_a_patient_with_many_images_moves_each_sum_by_at_most_one(tmp_path, monk
         problem = problem_of(private_cohort(study, tmp_path / f"{name}.npz", tmp_path / name))
         for round_ in range(1, QUICK["rounds"] + 1):
             problem.method.step({}, None, round_)
+        problem.cohort.noise.added("checks", 1, problem.agreement(Progress()))
         problem.evaluation(Progress())
-    paid = [
-        (name, n) for name, each in problem.cohort.noise.schedule.items() for n in range(each.times)
-    ]
+    schedule = problem.cohort.noise.schedule
+    paid = [(name, n) for name, each in schedule.items() for n in range(each.times)]
+    paid.remove(("checks", 0))  # of the columns with bounds, which pictures do not have
     without, with_ = sums[: len(paid)], sums[len(paid) :]
     assert sorted(each[:2] for each in with_) == sorted(paid)
     for (*_, before), (*_, after) in zip(without, with_, strict=True):

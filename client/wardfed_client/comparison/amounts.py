@@ -57,7 +57,8 @@ def findings(own: Columns, rest: dict[str, Vector]) -> Iterator[Finding]:
     for name, values in own.numbers.items():
         weight, *totals = rest[f"amounts {name}"]
         if weight:
-            yield from _compared(name, values, Figures(*np.divide(totals, weight)), weight)
+            others = Figures(*np.divide(totals, weight))
+            yield from _compared(name, values, others, weight, name in own.rough)
     weight, *totals = rest["unfilled"]
     for (name, share), total in zip(own.unfilled.items(), totals, strict=True):
         if own.eligible >= _VOTE / 2 and share >= 0.9 and total < weight / 2:
@@ -75,12 +76,14 @@ def outside(own: Columns, rest: dict[str, Vector]) -> set[str]:
     return found
 
 
-def _compared(name: str, values: Vector, rest: Figures, weight: float) -> Iterator[Finding]:
+def _compared(
+    name: str, values: Vector, rest: Figures, weight: float, is_rough: bool
+) -> Iterator[Finding]:
     logs, usual = _logs(values), f"{exp(rest.low):.3g} to {exp(rest.high):.3g} elsewhere"
     if np.ptp(values) == 0 and rest.ties < _VARIED and rest.ties ** (len(values) / 2) < 1e-6:
         figures = f"it is {values[0]:g} in every row here, and mostly {usual}"
         yield Finding(name, "is the same for every patient there, and varies elsewhere", figures)
-    elif len(logs) and _is_scaled(name, own := _figures(values), len(logs), rest, weight):
+    elif len(logs) and _is_scaled(name, own := _figures(values), len(logs), rest, weight, is_rough):
         figures = f"it is mostly {exp(own.low):.3g} to {exp(own.high):.3g} here, and {usual}"
         yield Finding(name, OTHER_UNIT, figures)
     elif len(logs) >= 2 * FEWEST and rest.ties < _VARIED and not _is_years(name, logs[-FEWEST]):
@@ -93,7 +96,9 @@ def _compared(name: str, values: Vector, rest: Figures, weight: float) -> Iterat
             yield Finding(name, "seems to be in two units there, and in one elsewhere", figures)
 
 
-def _is_scaled(name: str, own: Figures, count: int, rest: Figures, weight: float) -> bool:
+def _is_scaled(
+    name: str, own: Figures, count: int, rest: Figures, weight: float, is_rough: bool
+) -> bool:
     is_years = _is_years(name, own.high)
     if _is_years(name, rest.high) and not is_years and count >= 2 * FEWEST:
         return True
@@ -105,7 +110,9 @@ def _is_scaled(name: str, own: Figures, count: int, rest: Figures, weight: float
     least = min(shifts.min(), shifts[1] - chance / 2)
     is_large = least > max(_LARGE_FACTOR, 1.9 * deviation)
     # Sicker patients can triple a score or a blood test, but not a weight or a temperature.
-    is_clear = least > max(_SMALL_FACTOR, 2.5 * deviation, 12 * deviation**2) and not is_years
+    is_clear = least > max(_SMALL_FACTOR, 2.5 * deviation, 12 * deviation**2) and not (
+        is_years or is_rough
+    )
     is_even = np.ptp(shifts) < shifts[1] / 3 + chance
     # The odd hospital pulls the rest's mean away from the sound ones too, but not as far.
     share = min(count, _VOTE) / (min(count, _VOTE) + weight)

@@ -31,11 +31,9 @@ def check(
             f"{hospital} has the very same rows as another hospital, so they would count twice. "
             "Give each its own data, and start the study again under a new name"
         )
-    if own.label:
-        rest = {name: block / _GRID for name, block in whole.items()}
-        refuse(amounts.findings(own, rest), hospital, differs)
-        outside = amounts.outside(own, rest)
-        refuse(directions.findings(own, rest, hospitals, outside), hospital, differs)
+    rest = {name: block / _GRID for name, block in whole.items()}
+    refuse(amounts.findings(own, rest), hospital, differs)
+    refuse(directions.findings(own, rest, hospitals, amounts.outside(own, rest)), hospital, differs)
 
 
 def refuse(findings: Iterable[Finding], hospital: str, differs: Collection[str]) -> None:
@@ -53,6 +51,6 @@ def refuse(findings: Iterable[Finding], hospital: str, differs: Collection[str])
 
 
 def _blocks(own: Columns, hospitals: int) -> dict[str, Vector]:
-    figures = amounts.sums(own) | directions.sums(own) if own.label else {}
+    figures = amounts.sums(own) | directions.sums(own)
     whole = {name: np.rint(block * _GRID) for name, block in figures.items()}
     return whole | {"twins": twins.slots(own, hospitals)}

@@ -16,7 +16,7 @@ FEWEST = 5  # patients behind any figure that is sealed
 class Columns:
     keys: NDArray[np.uint64]
     """A hash of each row."""
-    label: str = ""
+    label: str
     numbers: Mapping[str, Vector] = field(default_factory=dict)
     levels: Mapping[str, tuple[Vector, Sequence[str]]] = field(default_factory=dict)
     """The place of each row's level, and the levels' names."""
@@ -25,6 +25,8 @@ class Columns:
     unfilled: Mapping[str, float] = field(default_factory=dict)
     """The share of the eligible rows that lack each column."""
     eligible: int = 0
+    rough: Sequence[str] = ()
+    """Numbers that may well be a few times larger at one hospital, such as a picture's values."""
 
     def sample(self, patients: NDArray[np.uint64]) -> "Columns":
         """One row of each patient, or of enough of them, whatever the order of the file."""

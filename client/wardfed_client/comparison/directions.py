@@ -19,7 +19,7 @@ from wardfed_common.fixed_point import Vector
 
 SWAPPED = "seems to be the wrong way round there"
 
-_VOTE = 300  # rows from which a hospital counts fully
+_VOTE = 100  # rows from which a hospital counts fully, so that a large one cannot outvote the rest
 _GRID = 1024
 _RIDGE = 0.1
 _FALSE_ALARMS = 5e-4  # of a study in which nothing goes with anything
@@ -43,17 +43,18 @@ def sums(own: Columns) -> dict[str, Vector]:
     rows, width = terms.shape
     weight = min(rows, _VOTE) * (rows >= max(4 * FEWEST, 2 * width))
     products = np.rint(terms.T @ terms / max(rows, 1) * _GRID) / _GRID
-    return {"directions": weight * np.append(1, products[np.triu_indices(width)])}
+    packed = products[np.triu_indices(width)]
+    return {"directions": weight * np.append([1, round(weight / max(rows, 1), 1)], packed)}
 
 
 def findings(
     own: Columns, rest: dict[str, Vector], hospitals: int, outside: Collection[str]
 ) -> Iterator[Finding]:
     """A trend need not carry on beyond the rest's range, so columns `outside` it are no guide."""
-    weight, packed = rest["directions"][0], rest["directions"][1:]
+    (weight, thinning), packed = rest["directions"][:2], rest["directions"][2:]
     if not weight:
         return
-    blocks = _terms(own)
+    blocks, rows = _terms(own), weight / max(thinning / weight, 0.05)
     terms = np.hstack([*blocks.values()])
     owner = np.repeat([*blocks], [block.shape[1] for block in blocks.values()])
     covariance = np.zeros((len(owner),) * 2)
@@ -66,17 +67,24 @@ def findings(
     for contrast in contrasts:
         its = owner == contrast.column
         rarity = np.maximum(covariance.diagonal()[its], terms[:, its].var(axis=0))
-        if its.sum() > 2 and rarity[contrast.weights != 0].min() < _RARE * (1 - _RARE):
+        is_label = contrast.column == own.label
+        rare = min(_RARE, 0.5 / its.sum()) if is_label else _RARE
+        if its.sum() > 2 and rarity[contrast.weights != 0].min() < rare * (1 - rare):
             continue
         slopes = np.linalg.solve(damped[its][:, its], contrast.weights)
         shift, score = covariance[:, its] @ slopes, -precision[:, its] @ contrast.weights * ~its
         # Chance alone sets two levels apart, the more so the fewer of the rest have them.
-        by_chance = (len(owner) + 2 * sqrt(len(owner))) * (slopes @ contrast.weights) / weight
-        is_label = contrast.column == own.label
-        tests = hospitals * (1 if is_label else 10 * len(contrasts))
+        by_chance = (len(owner) + 2 * sqrt(len(owner))) * (slopes @ contrast.weights) / rows
+        tests = hospitals * (1 if is_label and its.sum() <= 2 else 10 * len(contrasts))
         among = terms[contrast.rows]
         sides = among[:, its] @ contrast.weights
-        z = _reversal(sides, among @ score, sqrt(max(shift @ score - by_chance, 0)), tests)
+        z = _reversal(
+            sides,
+            among @ score,
+            sqrt(max(shift @ score - by_chance, 0)),
+            tests,
+            min(len(terms), _VOTE) / weight,
+        )
         # Where columns nearly follow from each other the score is frail, so a plain sum must agree.
         if z and np.cov(sides, among @ (shift * ~its / damped.diagonal()))[0, 1] < 0:
             found.append((z * (1.2 if is_label else 1), contrast))
@@ -90,10 +98,12 @@ def findings(
             )
 
 
-def _reversal(sides: Vector, scores: Vector, apart: float, tests: int) -> float:
+def _reversal(sides: Vector, scores: Vector, apart: float, tests: int, vote: float) -> float:
     """A z-statistic if the scores fall with `sides` as the rest's rise, and otherwise 0.
 
     `apart` is how far the rest's scores rise for each unit of `sides`, in standard deviations.
+    `vote` is this hospital's weight against the rest's. One that outweighs them is not the odd one:
+    whoever disagrees with it is.
     """
     if not np.ptp(scores) or apart < _WEAKEST:
         return 0.0
@@ -101,7 +111,9 @@ def _reversal(sides: Vector, scores: Vector, apart: float, tests: int) -> float:
     elsewhere = apart * sides.std() / sqrt(1 + apart**2 * sides.var())
     root, limit = sqrt(len(sides) - 1), NormalDist().inv_cdf(_FALSE_ALARMS / tests)
     is_sure = here * root < -2.5 and (here - elsewhere / 3) * root < limit
-    return here * root if is_sure and here < -elsewhere / 2 else 0.0
+    return (
+        here * root if is_sure and -elsewhere < 0.8 * vote * here and here < -elsewhere / 2 else 0.0
+    )
 
 
 def _contrasts(own: Columns) -> Iterator[_Contrast]:

@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wardfed_client.contract import Census, Site
+from wardfed_client import repeats
+from wardfed_client.comparison.columns import Columns
+from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.architectures import architecture, saved_architecture
 from wardfed_client.networks.device import device
 from wardfed_client.networks.examples import labelled, read_examples
 from wardfed_client.networks.form import Form, Indices, form_of
+from wardfed_client.networks.likeness import example_columns
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
-from wardfed_client.networks.patients import held_examples
-from wardfed_client.networks.prepare import Scaling, augmented, check_spread, standardised
+from wardfed_client.networks.patients import held_examples, patient_keys
+from wardfed_client.networks.prepare import Scaling, augmented, standardised
 from wardfed_client.networks.problem import NetworkProblem, problem_of
 from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
 from wardfed_client.networks.weights import Weights, digest_of
@@ -48,6 +51,18 @@ class BuiltIn:
         return self.found.keys[self.used] if self.found else np.zeros(0, np.uint64)
 
     @cached_property
+    def patients(self) -> Keys:
+        if not self.found:
+            return self.row_keys
+        return patient_keys(self.found.store.examples, self.used, self.row_keys, self.site)
+
+    @cached_property
+    def columns(self) -> Columns:
+        if not self.found:
+            return Columns(self.row_keys, "")
+        return example_columns(self.found, self.used, self.patients)
+
+    @cached_property
     def width(self) -> int:
         """An analyst learns the examples' form only from the set-up sum, and all must say alike."""
         if self.site.study.analyst or not self.found:
@@ -68,14 +83,13 @@ class BuiltIn:
             self.found.moments[training].sum(axis=0),
             np.array([labels.sum(), labels @ labels]),
             len(self.data.numeric),
+            repeats.sums(self.patients, self.is_held),
         )
 
     def problem(self, census: Census) -> NetworkProblem:
         totals = set_up.totals_of(census, len(self.data.numeric))
         form, study = totals.form, self.site.study
         scaling = totals.scaling(scaled_columns(form, self.data))
-        if self.found:
-            check_units(self.found, self.used, scaling, str(self.site.data), "the other hospitals'")
         store = self.found.store if self.found else None
         network = replace(
             network_of(self.first_module(totals), self.data, store, scaling),
@@ -110,7 +124,9 @@ def read_built_in(site: Site) -> BuiltIn:
     device()  # one that is not there is refused before anything is read
     if site.data is None:
         return BuiltIn(site, data, None, np.zeros(0, np.intp), np.zeros(0, bool))
-    examples = read_examples(site.data, data, site.columns, "train")
+    examples = read_examples(
+        site.data, data, site.columns, "train", private=bool(site.study.privacy)
+    )
     used = labelled(examples, data)
     form = form_of(examples.kind, examples.read(used[0]), data)
     architecture(form, data, site.study.model)  # one that is too large is refused before the scan
@@ -134,12 +150,6 @@ def _check_one_form(store: Store, used: Indices, site: Site) -> None:
             "Under [privacy] the study must then set data.size, data.channels, data.leads or "
             "data.sampling_rate"
         )
-
-
-def check_units(found: Scan, used: Indices, scaling: Scaling, what: str, ours: str) -> None:
-    if found.store.form.kind != "table" and scaling.mean:
-        mean, square = torch.from_numpy(found.moments[used].mean(axis=0))
-        check_spread(mean, square, scaling, what, ours)
 
 
 def network_of(module: nn.Module, data: Data, store: Store | None, scaling: Scaling) -> Network:

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import torch
 from scipy.special import softmax
 
 from wardfed_client.networks import scoring
-from wardfed_client.networks.built_in import check_units, network_of
+from wardfed_client.networks.built_in import network_of
 from wardfed_client.networks.device import device
 from wardfed_client.networks.examples import Purpose, labelled, read_examples
 from wardfed_client.networks.model_file import Description, load_network, read_description
 from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.own_saved import network_to_score
+from wardfed_client.networks.prepare import check_spread
 from wardfed_client.networks.store import scan
 from wardfed_client.report.predictions import class_predictions
 from wardfed_common.errors import WardfedError
@@ -74,7 +76,7 @@ def apply(
         network = network_to_score(folder, description, study, path, is_by_row=purpose == "predict")
         return Applied(description, network, len(network.training), [])
     data, scaling = description.data, description.scaling
-    examples = read_examples(path, data, columns, purpose, form.size[0])
+    examples = read_examples(path, data, columns, purpose, form.size[0], description.format == 1)
     if examples.kind != form.kind:
         raise WardfedError(f"{path} holds {examples.kind}, and the model takes {form}")
     used = np.arange(len(examples)) if purpose == "predict" else labelled(examples, data)
@@ -82,8 +84,9 @@ def apply(
         examples = replace(examples, labels=np.zeros(len(examples)))
     found = scan(examples, used, form, data, to_predict=purpose == "predict")
     used = found.used
-    if len(used):
-        check_units(found, used, scaling, str(path), "those that the model was trained on")
+    if len(used) and form.kind != "table" and scaling.mean:
+        mean, square = torch.from_numpy(found.moments[used].mean(axis=0))
+        check_spread(mean, square, scaling, str(path))
     network = network_of(load_network(folder).to(device()), data, found.store, scaling)
     within = path if path.is_dir() else path.parent
     files = [

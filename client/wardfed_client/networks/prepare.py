@@ -63,7 +63,7 @@ def standardised(x: Tensor, form: Form, data: Data, scaling: Scaling) -> Tensor:
     return torch.cat(columns, 1)
 
 
-def check_spread(mean: Tensor, square: Tensor, scaling: Scaling, what: str, ours: str) -> None:
+def check_spread(mean: Tensor, square: Tensor, scaling: Scaling, what: str) -> None:
     """Refuses images or signals in other units, given their mean and mean square by channel."""
     centre, usual = torch.tensor(scaling.mean), torch.tensor(scaling.deviation)
     ratio = float(((square - 2 * mean * centre + centre**2) / usual**2).mean().sqrt())
@@ -71,7 +71,8 @@ def check_spread(mean: Tensor, square: Tensor, scaling: Scaling, what: str, ours
     if ratio > _FAR or 0 < level < 1 / _FAR:
         how = f"{ratio:.0f} times larger" if ratio > _FAR else f"{1 / level:.0f} times smaller"
         raise WardfedError(
-            f"the values in {what} are about {how} than {ours}, so their units or depth differ. "
+            f"the values in {what} are about {how} than those that the model was trained on, "
+            "so their units or depth differ. "
             'Convert them, or train with scaling = "each" under [data]'
         )
 

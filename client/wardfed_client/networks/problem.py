@@ -18,12 +18,13 @@ from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.reporting import Findings, write_report
 from wardfed_client.networks.set_up import Totals
 from wardfed_client.networks.weights import Weights
-from wardfed_client.tables.blocks import Blocks, pack, unpack
+from wardfed_client.repeats import smallest_rows
+from wardfed_client.report.performance import shown_figures
+from wardfed_client.tables.blocks import Blocks, unpack
+from wardfed_client.tables.scores import bin_count, pack_evenly
 from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
 from wardfed_common.study_model import Data
-
-_FEWEST_BINS, _MOST_BINS = 4, 1000
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,8 @@ class NetworkProblem:
         return self.method.local.study.data or Data()
 
     @property
-    def _bins(self) -> int:
-        """They hold `smallest_count` examples on average, so that the histogram hides them."""
-        rows = self.totals.held_rows or self.totals.training_rows
-        return int(np.clip(rows // self._data.smallest_count, _FEWEST_BINS, _MOST_BINS))
+    def _least(self) -> int:
+        return smallest_rows(self.totals.latest, self._data.smallest_count)
 
     def evaluation(self, progress: Progress) -> Vector:
         """On the held-out examples, or on the training examples if no hospital holds any out."""
@@ -51,7 +50,7 @@ class NetworkProblem:
         with seeded(local.study.training.seed, local.hospital):
             self.method.load(progress.centre)
             loss = self.method.share * self.method.training_loss()
-            return pack(
+            return pack_evenly(
                 self._sums(network.held if self.totals.held_rows else network.training, loss)
             )
 
@@ -60,7 +59,11 @@ class NetworkProblem:
         loss = scoring.loss_and_accuracy(network, indices)[0]
         sums = {"losses": np.array([training_loss, len(indices), len(indices) * loss])}
         if network.classes or self.form:
-            sums |= scoring.score_sums(network, indices, self._bins)
+            sums |= scoring.score_sums(
+                network,
+                indices,
+                bin_count(self.totals.held_rows or self.totals.training_rows, self._least),
+            )
         return sums
 
     def _opened(self, evaluation: Vector) -> Blocks:
@@ -71,7 +74,8 @@ class NetworkProblem:
         _, rows, loss = sums["losses"].tolist()
         figures = scoring.figures_of(sums, self.scaling.label_deviation)
         diverged = {"diverged": 1.0} if is_unsettled(self._curve(progress, sums, np.inf)) else {}
-        return figures | {"loss": loss / rows, "evaluated_rows": rows} | diverged
+        figures |= {"loss": loss / rows, "evaluated_rows": rows}
+        return shown_figures(figures, sums, self._least) | diverged
 
     def _curve(self, progress: Progress, sums: Blocks | None, rounds: float) -> Vector:
         if sums is None:

@@ -1,7 +1,6 @@
 """Writes a network's report."""
 
 from dataclasses import dataclass
-from math import nan
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +12,16 @@ from wardfed_client.networks.method import ADVICE, WATCHED_HELD, WATCHED_TRAININ
 from wardfed_client.networks.model_file import Description
 from wardfed_client.networks.prepare import can_augment
 from wardfed_client.networks.set_up import Totals
-from wardfed_client.report import curves
+from wardfed_client.repeats import smallest_rows
 from wardfed_client.report.confusion import confusion_table
-from wardfed_client.report.figures import NAMES, number
-from wardfed_client.report.page import Report, Section, Table, render
+from wardfed_client.report.page import Report, Section, render
+from wardfed_client.report.performance import performance_section
 from wardfed_client.report.plots import Curve, Plot, line_chart, linear_axis
 from wardfed_client.report.small_counts import is_small, shown
 from wardfed_client.tables.blocks import Blocks
 from wardfed_common.fixed_point import Vector
 
 _TITLES = {"mlp": "A multilayer perceptron", "cnn": "A convolutional network"}
-_MOST_CURVES = 6  # the page has this many styles
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Findings:
 
     @property
     def least(self) -> int:
-        return self.description.data.smallest_count
+        return smallest_rows(self.totals.latest, self.description.data.smallest_count)
 
 
 def write_report(folder: Path, findings: Findings) -> None:
@@ -63,37 +61,16 @@ def write_report(folder: Path, findings: Findings) -> None:
 
 
 def _performance(findings: Findings, sums: Blocks) -> list[Section]:
-    classes, least = findings.description.classes, findings.least
-    _, rows, loss = sums["losses"]
-    if is_small(rows, least):
-        return [Section("Performance", [f"Fewer than {least} examples were evaluated."])]
-    lead = f"On the {rows:,.0f} training examples, so these figures are optimistic."
-    if findings.totals.held_rows:
-        lead = f"On {rows:,.0f} held-out examples, which training did not see."
+    classes, least, (_, rows, loss) = findings.description.classes, findings.least, sums["losses"]
     found = scoring.figures_of(sums, findings.description.scaling.label_deviation)
-    found.pop("evaluated_rows", None)
-    if not classes:
-        lines = [[NAMES[name], number(value)] for name, value in found.items()]
-        table = Table(["", "Value"], lines or [["Mean loss", number(loss / rows)]])
-        return [Section("Performance", [lead, table])]
-    confusion = sums["confusion"]
-    note = "Each example is given the most probable class."
-    if len(classes) > 2:
-        note += " AUC, sensitivity and specificity are means over the classes."
-    hidden = ["sensitivity", "specificity"] * bool(is_small(confusion, least).any())
-    hidden += ["accuracy"] * bool(is_small(rows - confusion.trace(), least))
-    if hidden:
-        note += f" A dash hides a figure that could give away a count under {least}."
-    lines = [[NAMES[name], number(nan if name in hidden else v)] for name, v in found.items()]
-    histogram = sums["histogram"]
-    edges = scoring.edges_for(len(classes), histogram.shape[2])
-    plots = (
-        curves.risk_plots(classes, histogram, edges, least) if len(classes) <= _MOST_CURVES else []
-    )
-    return [
-        Section("Performance", [lead, Table(["", "Value"], lines, note), *plots]),
-        Section("Confusion matrix", [confusion_table(classes, confusion, least)]),
-    ]
+    found = found or {"loss": loss / rows, "evaluated_rows": rows}
+    edges = scoring.edges_for(len(classes), sums["histogram"].shape[2]) if classes else np.zeros(0)
+    is_held_out = findings.totals.held_rows > 0
+    sections = [performance_section(found, sums, least, is_held_out, "examples", classes, edges)]
+    if classes and not is_small(rows, least):
+        table = confusion_table(classes, sums["confusion"], least)
+        sections.append(Section("Confusion matrix", [table]))
+    return sections
 
 
 def _learning_curves(findings: Findings) -> list[str | Plot]:

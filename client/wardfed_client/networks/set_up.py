@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wardfed_client import repeats
 from wardfed_client.contract import Census
 from wardfed_client.networks.form import MOST_CHANNELS, Form, form_from
 from wardfed_client.networks.prepare import Scaling
@@ -64,6 +65,7 @@ def statistics(
     values: Vector,
     label: Vector,
     columns: int,
+    repeated: Blocks | None = None,
 ) -> Vector:
     """`values` and `label` are sums and sums of squares over the training rows."""
     blocks = _blocks(columns)
@@ -73,7 +75,7 @@ def statistics(
         blocks[name][1] **= 2
     blocks["rows"][:], blocks["label"][:] = rows, label
     blocks["values"][:, : values.shape[1]] = values
-    return pack(blocks)
+    return pack({**blocks, **(repeated or {})})
 
 
 def _blocks(columns: int) -> Blocks:
@@ -84,6 +86,7 @@ def _blocks(columns: int) -> Blocks:
         "rows": np.zeros(2),
         "label": np.zeros(2),
         "values": np.zeros((2, columns or MOST_CHANNELS)),
+        **repeats.sums(np.zeros(0, np.uint64), np.zeros(0, bool)),
     }
 
 
@@ -92,8 +95,8 @@ def totals_of(census: Census, columns: int) -> Totals:
     totals = Totals(first, latest, len(census.hospitals))
     if not _all_equal(latest["form"], totals.hospitals):
         raise StudyError(
-            "the hospitals' examples differ in size, channels, leads or sampling rate (each log "
-            "gives its own). Set data.size, data.channels, data.leads or data.sampling_rate"
+            "the hospitals' examples differ in size, channels, leads, units or sampling rate (each "
+            "log gives its own). Set data.size, data.channels, data.leads or data.sampling_rate"
         )
     if not totals.training_rows:
         raise StudyError("no example is left to train on: lower data.holdout")

@@ -1,6 +1,6 @@
 """`mlp` and `cnn` under [privacy]: examples by patient, scaled by nothing that the data gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.networks import set_up
 from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
+from wardfed_client.networks.form import Indices
 from wardfed_client.networks.model_file import Description, write_model
 from wardfed_client.networks.patients import patients_of
 from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.scoring import outputs_of
 from wardfed_client.networks.weights import Weights, digest_of
+from wardfed_client.privacy.checks import agreement_sums
 from wardfed_client.privacy.dp_sgd import Patients, PrivateSteps
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.reporting import write_report
@@ -23,7 +25,7 @@ from wardfed_client.privacy.scoring import Score, score_of, score_sums
 from wardfed_client.tables.rows import Mask
 from wardfed_common.fixed_point import Vector
 from wardfed_common.study_model import Data
-from wardfed_common.study_privacy import numbers_of
+from wardfed_common.study_privacy import Bounds, numbers_of
 
 _SMALLEST_BATCH = 16  # a smaller hospital takes shorter steps, or its noise would carry it away
 _DEVIATIONS = 4  # that public bounds are taken to span
@@ -75,6 +77,21 @@ class PrivateExamples:
         digest, rows = digest_of(self.plain.module(form)), (self.noisy_count, 0)
         return set_up.statistics(form, digest, rows, np.zeros((2, 0)), np.zeros(2), columns)
 
+    def usual(self, census: Census) -> Bounds:
+        assert self.plain.site.study.privacy
+        return self.plain.site.study.privacy.bounds
+
+    @property
+    def numbers(self) -> Mapping[str, Vector]:
+        assert self.plain.found, "an analyst seals nothing"
+        examples, first = self.plain.found.store.examples, self.first_examples
+        label = {self.plain.data.label or "label": examples.labels[first]}
+        return examples.table.at(first).columns if examples.table else label
+
+    @property
+    def first_examples(self) -> Indices:
+        return self.plain.used[np.unique(self.patient, return_index=True)[1]]
+
     def problem(self, census: Census) -> "PrivateNetwork":
         return PrivateNetwork(self, census, set_up.totals_of(census, len(self.plain.data.numeric)))
 
@@ -111,6 +128,14 @@ class PrivateNetwork:
         outputs, truth = outputs_of(network, chosen)
         eta = outputs[:, 1:] - outputs[:, :1] if network.classes else outputs
         return noise.added("evaluation", 0, score_sums(eta.T, truth, len(network.classes)))
+
+    def agreement(self, progress: Progress) -> Vector:
+        network = self.method.network
+        self.method.load(progress.centre)
+        outputs, truth = outputs_of(network, self.cohort.first_examples)
+        if not network.classes:
+            return agreement_sums(outputs[:, 0], truth)
+        return agreement_sums(outputs.argmax(axis=1).astype(float), truth)
 
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         score = self._score(evaluation)

@@ -12,6 +12,7 @@ NAMES = {
     "brier": "Brier score",
     "log_loss": "Log loss",
     "observed_to_expected": "Observed ÷ expected",
+    "loss": "Mean loss",
     "rmse": "Root mean squared error",
     "mae": "Mean absolute error",
     "r_squared": "R²",

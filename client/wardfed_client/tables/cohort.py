@@ -14,7 +14,7 @@ from wardfed_client.tables.blocks import Blocks, pack, unpack
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.problem import TableProblem
 from wardfed_client.tables.row_keys import held_out, row_keys
-from wardfed_client.tables.rows import Mask, Rows, no_rows, read_rows
+from wardfed_client.tables.rows import Mask, Rows, columns_of, no_rows, read_rows
 from wardfed_client.tables.terms import Term, outputs_of, terms_of
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
@@ -101,18 +101,6 @@ class TableCohort:
             rows = rows.at(order)
             held = held[order]
         return TableProblem(plan, self.site.name, census, rows, held)
-
-
-def columns_of(rows: Rows, data: Data, keys: Keys) -> Columns:
-    eligible = len(rows) + rows.dropped
-    return Columns(
-        keys,
-        data.label,
-        {name: rows.columns[name] for name in data.used if name not in data.levels},
-        {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
-        unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
-        eligible=eligible,
-    )
 
 
 def read_table_cohort(site: Site) -> TableCohort:

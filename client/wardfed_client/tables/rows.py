@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from wardfed_client.comparison.columns import Columns as Compared
 from wardfed_client.tables.amounts import check_allowed, check_measured, check_sums, read_amounts
 from wardfed_client.tables.conditions import failing_rows
 from wardfed_client.tables.files import Table, read_table
@@ -52,6 +53,18 @@ class Rows:
 
 def no_rows(data: Data) -> Rows:
     return Rows(dict.fromkeys(data.used, np.zeros(0)), np.zeros(len(data.used)))
+
+
+def columns_of(rows: Rows, data: Data, keys: Hashes) -> Compared:
+    eligible = len(rows) + rows.dropped
+    return Compared(
+        keys,
+        data.label,
+        {name: rows.columns[name] for name in data.used if name not in data.levels},
+        {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
+        unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
+        eligible=eligible,
+    )
 
 
 def read_rows(

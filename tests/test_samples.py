@@ -21,7 +21,7 @@ from wardfed_deploy.simulation import simulate
 
 
 @pytest.fixture(
-    params=sorted((ROOT / "tests/samples").glob("format-*")), ids=lambda path: path.name
+    params=sorted((ROOT / "tests/samples").glob("format-?")), ids=lambda path: path.name
 )
 def sample(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "sample")
@@ -64,6 +64,36 @@ def test_the_kits_and_state_carry_a_study_on(sample):
     pooled = sm.Logit((rows["outcome"] == "poor").to_numpy(), x).fit(disp=0)
     estimates = pl.read_csv(sample / "out/c/regression/coefficients.csv")["estimate"]
     np.testing.assert_allclose(estimates, pooled.params, atol=1e-8)
+
+
+def carried_on(tmp_path, study):
+    sample = shutil.copytree(ROOT / "tests/samples/format-1", tmp_path / "sample")
+    shutil.copytree(ROOT / "tests/samples/format-1-halfway", sample, dirs_exist_ok=True)
+    renew(sample / "out/.kits")
+    files = sample / "federation.toml", sample / f"{study}.toml", sample / "data", sample / "out"
+    summary, rows = simulate(*files, per_process=3), pl.read_csv(sample / "data/*.csv")
+    assert audit(sample / "out/server" / study, [sample / "out/b"], None).witnessed
+    x = sm.add_constant(rows["age", "severity"].to_numpy())
+    pooled = sm.Logit((rows["outcome"] == "poor").to_numpy(), x).fit(disp=0)
+    rows.write_csv(sample / "all.csv")
+    risks = predict(sample / "out/c" / study / "model", sample / "all.csv")["probability"]
+    return summary, np.abs(risks.to_numpy() - pooled.predict(x)).mean(), sample
+
+
+def test_a_half_finished_regression_carries_on(tmp_path):
+    summary, apart, _ = carried_on(tmp_path, "newton")
+    assert summary["converged"] and apart < 1e-9
+
+
+def test_a_half_finished_network_carries_on(tmp_path):
+    summary, apart, _ = carried_on(tmp_path, "mlp")
+    assert summary["rounds"] == 12 and apart < 0.08
+
+
+def test_a_half_finished_private_study_carries_on_and_is_not_charged_again(tmp_path):
+    summary, apart, sample = carried_on(tmp_path, "noisy")
+    assert summary["rounds"] == 30 and apart < 0.05
+    assert spending.spent(sample / "out/b").epsilon == 2 + 50
 
 
 def test_a_newer_kit_is_refused(sample):

@@ -21,7 +21,7 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.parcel import Buffer, Parcel, in_file
 from wardfed_common.wire_pb2 import Envelope
 
-FORMAT = 1
+FORMAT = 2
 _HEAD = struct.Struct("<8sHI")
 _MAGIC = b"wardfed\n"
 _DIGEST = 32
@@ -135,7 +135,7 @@ def load(path: Path) -> Parcel | None:
         if len(head) < _HEAD.size or not head.startswith(_MAGIC):
             raise Damaged(path)
         _, version, length = _HEAD.unpack(head)
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise Damaged(path, f"has format {version}: it needs a newer wardfed, or is damaged")
         head += file.read(min(length, size))
         try:

@@ -9,7 +9,7 @@ from wardfed_common.consent import study_fingerprint
 from wardfed_common.study import Study
 from wardfed_common.wire_pb2 import Report, ServerState
 
-FORMAT = 1
+FORMAT = 2
 FILE = "summary.json"
 
 

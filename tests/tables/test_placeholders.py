@@ -146,7 +146,8 @@ def test_a_number_outside_its_allowed_range_stops_the_hospital(read, tmp_path):
         )
 
 
-def test_a_prediction_goes_ahead_and_names_the_placeholder(tmp_path, caplog):
+def test_a_prediction_leaves_out_and_names_the_placeholder(tmp_path, caplog):
     (tmp_path / "new.csv").write_text(table([*AGES, 999]))
-    assert read_features(tmp_path / "new.csv", Data(**DATA), None)["age"][-1] == 999
+    ages = read_features(tmp_path / "new.csv", Data(**DATA), None)["age"]
+    assert np.flatnonzero(np.isnan(ages)).tolist() == [len(AGES)]
     assert "row 152, column 'age': '999' stands apart" in caplog.text

@@ -99,17 +99,25 @@ def check_allowed(table: Table, columns: Mapping[str, Vector], data: Data) -> No
 
 def check_measured(table: Table, column: str, values: Vector, data: Data) -> None:
     """Stops at a placeholder, until the study or the hospital says what it means."""
+    if doubt := placeholder_doubt(table, column, values, data):
+        raise doubt[1]
+
+
+def placeholder_doubt(
+    table: Table, column: str, values: Vector, data: Data
+) -> tuple[NDArray[np.bool_], WardfedError] | None:
+    """The rows that hold a placeholder, and what to say of them."""
     settled = [*data.measured.get(column, ()), *table.own.measured.get(column, ())]
     settled += [0.0] * (column == data.time)  # some follow-up ends on its first day
-    if found := placeholders(values, [as_stored(table, column, value) for value in settled]):
-        missing, measured = settling_lines(table, column, found)
-        remedy = (
-            f"If it stands for a missing value, add {missing}. If it is a measurement, add "
-            f"{measured}. The line goes under [data] in the study, or in this hospital's columns "
-            "file"
-        )
-        problem = "stands apart from the column's other values, as a placeholder does"
-        raise unreadable(table, column, np.isin(values, found), problem, remedy)
+    if not (found := placeholders(values, [as_stored(table, column, each) for each in settled])):
+        return None
+    missing, measured = settling_lines(table, column, found)
+    remedy = (
+        f"If it stands for a missing value, add {missing}. If it is a measurement, add "
+        f"{measured}. The line goes under [data] in the study, or in this hospital's columns file"
+    )
+    problem = "stands apart from the column's other values, as a placeholder does"
+    return (rows := np.isin(values, found)), unreadable(table, column, rows, problem, remedy)
 
 
 def settling_lines(table: Table, column: str, values: Sequence[float]) -> tuple[str, str]:

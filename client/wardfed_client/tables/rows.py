@@ -10,7 +10,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wardfed_client.comparison.columns import Columns as Compared
-from wardfed_client.tables.amounts import check_allowed, check_measured, check_sums, read_amounts
+from wardfed_client.tables.amounts import (
+    check_allowed,
+    check_measured,
+    check_sums,
+    placeholder_doubt,
+    read_amounts,
+)
 from wardfed_client.tables.conditions import failing_rows
 from wardfed_client.tables.files import Table, read_table
 from wardfed_client.tables.headers import places_in
@@ -140,10 +146,9 @@ def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
     columns = _values(table, names, data)
     check_allowed(table, columns, data)
     for name in (name for name in names if name not in data.levels):
-        try:
-            check_measured(table, name, columns[name], data)
-        except WardfedError as doubt:  # one patient's prediction does not wait on the others' rows
-            log.warning("%s", doubt)
+        if doubt := placeholder_doubt(table, name, columns[name], data):
+            log.warning("%s. Until then, such a row gets no prediction", doubt[1])
+            columns[name] = np.where(doubt[0], np.nan, columns[name])
     if data.exposure and (negative := columns[data.exposure] < 0).any():
         raise table.fault(data.exposure, int(negative.argmax()), "an exposure cannot be negative")
     if len(gaps := np.flatnonzero(np.diff(table.rows) > 1)):

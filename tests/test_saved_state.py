@@ -114,7 +114,7 @@ def test_a_record_notices_any_damage_and_a_newer_format(tmp_path, monkeypatch):
             with pytest.raises(store.Damaged):
                 store.load(path)
     with monkeypatch.context() as newer:
-        newer.setattr(store, "FORMAT", 2)
+        newer.setattr(store, "FORMAT", 99)
         store.save(path, Parcel(b""))
     with pytest.raises(WardfedError, match="needs a newer wardfed"):
         store.load(path)

@@ -81,7 +81,8 @@ class NetworkMethod:
                 _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
             )
             distance = min(distance, _FAR) if rule.step_size > SMALLEST_STEP else _FAR
-            figures = Figures(round_, loss, distance, *held, _persistence(before, after, rule))
+            figures = Figures(round_, loss, distance, *held)
+            figures = figures._replace(persistence=_persistence(before, after, rule))
             return {
                 "primal": _array(after.primal),
                 "dual": _array(after.dual),

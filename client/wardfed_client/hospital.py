@@ -1,6 +1,9 @@
 """A hospital's part in a study: from an ask to an answer, with its state saved in between."""
 
+import json
+import math
 import uuid
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from wardfed_client.journal import Journal
 from wardfed_client.privacy.budget import statement
 from wardfed_common import fixed_point, sealed_sum, store
 from wardfed_common.attest import sign_contribution
-from wardfed_common.consent import PROTOCOL, fingerprints
+from wardfed_common.consent import PROTOCOL, digests, fingerprints
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values
 from wardfed_common.keys import HospitalKeys
@@ -37,6 +40,8 @@ from wardfed_common.wire_pb2 import (
     Step,
 )
 
+METRICS = "metrics.json"
+
 
 def site_of(
     kit: Kit, study_file: Path, data: Path | None, columns: Path | None, policy: Path | None = None
@@ -55,7 +60,7 @@ def introduction(kit: Kit, site: Site) -> Hello:
         session=uuid.uuid4().hex,
         study=site.study.name,
         edition=site.study.edition,
-        settings=fingerprints(site.study, site.study_file),
+        settings=digests(kit, site.study, site.study_file),
         key_ids=kit.key_ids(),
     )
 
@@ -69,7 +74,7 @@ class Hospital:
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
         self._problems: dict[bytes, Problem] = {}
-        self.journal = Journal(self.folder, site.study, self._hello.settings)
+        self.journal = Journal(self.folder, site.study, fingerprints(site.study, site.study_file))
         self._disclosure = disclosure_of(kit, site, state)
 
     @cached_property
@@ -106,15 +111,23 @@ class Hospital:
         except StudyError as error:
             return Parcel(Answer(exchange=ask.exchange, failure=str(error)).SerializeToString())
 
+    def rehearse(self) -> None:
+        """Seals a first sum and sends it nowhere, for `check`. The state folder must be a copy."""
+        ask = Ask(step=SET_UP, key_id=self._hello.key_ids[0], omit_absent=True)
+        self._disclosure.describe(self.cohort)
+        self._contribute(ask, Basis())
+
     def _contribute(self, ask: Ask, basis: Basis) -> Parcel:
         progress, disclosure = basis.progress, self._disclosure
         disclosure.prepare(ask, self.cohort)
         if ask.step == SET_UP:
-            statistics = disclosure.set_up(self.cohort, is_first=basis.census is None)
-            return self._seal(ask, basis, SET_UP, Values(statistics))
+            values = disclosure.set_up(self.cohort, basis.census is None, ask.hospitals)
+            return self._seal(ask, basis, SET_UP, values)
+        assert basis.census, "the first total of every study is a set-up"
         problem = self._problem(basis.census)
-        if basis.census and isinstance(self.cohort, Grouped):
+        if isinstance(self.cohort, Grouped):
             self.cohort.check_others(basis.census)
+        disclosure.compare(self.cohort, basis.census, basis.comparison)
         is_over = ask.step == EVALUATE or 0 < ask.stop_below >= progress.distance
         if is_over and not progress.repeat:
             sums = disclosure.evaluation(problem, progress)
@@ -169,7 +182,8 @@ class Hospital:
             try:
                 if ask.ending.failed:
                     raise StudyError(ask.ending.cause)
-                answer.report.metrics.update(self._save_result(ask, self._basis(ask, parcel)))
+                metrics = self._save_result(ask, self._basis(ask, parcel))
+                answer.report.metrics.update(_for_servers(metrics))
             except StudyError as error:
                 answer.failure = str(error)
             self.journal.state.confirmation.CopyFrom(answer)
@@ -191,6 +205,8 @@ class Hospital:
         )
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
+            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            (draft / METRICS).write_text(json.dumps(finite, indent=2) + "\n")
             settings, privacy = self.journal.state.settings, statement(self.site.study)
             provenance.stamp(draft, provenance.provenance_of(ask, settings, privacy))
         log_ending(ending)
@@ -211,6 +227,16 @@ class Hospital:
         if ask.key_id not in self._keys:
             self._keys[ask.key_id] = self.kit.hospital_keys(ask.key_id)
         return self._keys[ask.key_id]
+
+
+def _for_servers(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Without the number of rows, which the last digits of a ratio of counts would give too."""
+    ratios = {"accuracy", "sensitivity", "specificity", "auc", "concordance"}
+    return {
+        name: round(value, 4) if name in ratios else value
+        for name, value in metrics.items()
+        if name != "evaluated_rows"
+    }
 
 
 def _fault(values: Values) -> str:

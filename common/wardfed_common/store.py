@@ -21,7 +21,7 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.parcel import Buffer, Parcel, in_file
 from wardfed_common.wire_pb2 import Envelope
 
-FORMAT = 1
+FORMAT = 2
 _HEAD = struct.Struct("<8sHI")
 _MAGIC = b"wardfed\n"
 _DIGEST = 32
@@ -38,7 +38,7 @@ class Damaged(WardfedError):
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps other processes out of a state folder. The lock dies with this one."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     fd = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -100,7 +100,7 @@ def save(path: Path, parcel: Parcel) -> None:
     envelope = Envelope(body=parcel.body, sizes=sizes).SerializeToString()
     head = _HEAD.pack(_MAGIC, FORMAT, len(envelope)) + envelope
     pieces = chain([head], *(blob.pieces() for blob in parcel.blobs), [_digest(head, parcel)])
-    write_file(path, pieces, mode=0o600)
+    write_file(path, pieces)
 
 
 def append(path: Path, start: int, data: bytes) -> None:
@@ -135,7 +135,7 @@ def load(path: Path) -> Parcel | None:
         if len(head) < _HEAD.size or not head.startswith(_MAGIC):
             raise Damaged(path)
         _, version, length = _HEAD.unpack(head)
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise Damaged(path, f"has format {version}: it needs a newer wardfed, or is damaged")
         head += file.read(min(length, size))
         try:

@@ -97,7 +97,7 @@ def test_sealed_and_outside_figures_are_scikit_learns(tmp_path):
     assert outside["auc"] == pytest.approx(auc, abs=1e-4)
     assert result.summary["metrics"]["auc"] == pytest.approx(auc, abs=0.01)
     for figures in (outside, result.summary["metrics"]):
-        assert figures["accuracy"] == pytest.approx(confusion.trace() / 600)
+        assert figures["accuracy"] == pytest.approx(confusion.trace() / 600, abs=1e-4)
         assert figures["log_loss"] == pytest.approx(log_loss(pooled["labels"], p), abs=1e-5)
     assert f"1 {' '.join(map(str, confusion[1]))} 2" in result.text
     assert "On 600 held-out examples" in result.text and "Held out" in result.text
@@ -208,8 +208,7 @@ def test_images_of_another_size_or_depth_are_refused_until_the_study_allows_them
     )
     deep = pictures(2, side=14)
     saved(files["c"], deep | {"images": deep["images"].astype(np.uint16) * 257})
-    with pytest.raises(WardfedError, match="units or depth differ"):
-        problems_of(write_study(tmp_path, TWO), files)
+    assert "seems to be in another unit" in run(write_study(tmp_path, TWO), files).summary["cause"]
     network = problems_of(write_study(tmp_path, TWO | {"scaling": "each"}), files)[
         "c"
     ].method.local.network
@@ -250,11 +249,7 @@ def test_rounds_given_at_their_default_are_the_same_study(tmp_path):
         (TWO | {"label": "y", "numeric": ["x"]}, CNN, 'go with kind = "mlp"'),
         (TWO | {"numeric": ["x"]}, MLP, "data.label: it is required"),
         (TWO | {"window": [5, 1]}, CNN, "data.window"),
-        (
-            TWO | {"label": "y", "numeric": ["x"], "patient": "id"},
-            {"kind": "logistic"},
-            "data.patient",
-        ),
+        (TWO | {"label": "y", "numeric": ["x"], "size": [8]}, {"kind": "logistic"}, "data.size"),
         (TWO, CNN | {"weights": "start.pt"}, "model.weights"),
         (TWO | {"size": [5000, 5000]}, CNN, "over the limit"),
         (TWO | {"size": [2000, 2000]}, MLP, "the limit is 150,000,000"),

@@ -12,23 +12,26 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.contract import Arrays, Census, Keys, Outcome, Progress, Site
-from wardfed_client.privacy import descent, scales
+from wardfed_client.privacy import checks, descent, scales
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.descent import Descent
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.reporting import coefficient_section, write_report
 from wardfed_client.privacy.scoring import Score, score_of, score_sums
+from wardfed_client.repeats import first_rows
 from wardfed_client.tables import summary
 from wardfed_client.tables.blocks import pack, unpack
 from wardfed_client.tables.cohort import TableCohort, read_table_cohort
 from wardfed_client.tables.glm import Sample, predictors
 from wardfed_client.tables.model_file import write_model
 from wardfed_client.tables.plan import Plan
-from wardfed_client.tables.rows import Mask, Rows
+from wardfed_client.tables.row_keys import row_keys
+from wardfed_client.tables.rows import Columns, Mask, Rows
 from wardfed_client.tables.terms import outputs_of
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.fixed_point import Values, Vector
-from wardfed_common.study_privacy import numbers_of
+from wardfed_common.logs import log
+from wardfed_common.study_privacy import Bounds, numbers_of
 
 _FIRST_GRADIENT = MOMENT_ROUNDS + 2
 _WARM_UP = 0.3  # of the gradient rounds, which the model's mean leaves out
@@ -94,6 +97,14 @@ class PrivateCohort:
     def opened(self, release: str, total: Vector) -> tuple[Vector, float]:
         """The noisy sums, and the deviation of their noise."""
         return total[1:], self.noise.deviation(release, total[0]) if len(total) > 1 else 0.0
+
+    def usual(self, census: Census) -> Bounds:
+        ranges = self.opened("ranges", census.first)
+        return scales.usual_ranges(self.table.data, self.bounds, *ranges)
+
+    @property
+    def numbers(self) -> Columns:
+        return self.table.rows.columns
 
     def problem(self, census: Census) -> "PrivateRegression":
         return PrivateRegression(self, census)
@@ -165,6 +176,15 @@ class PrivateRegression:
         clean = score_sums(eta, sample.y, len(table.data.classes or ()), odds)
         return self.cohort.released("evaluation", 0, clean)
 
+    def agreement(self, progress: Progress) -> Vector:
+        state = self._state(progress.centre)
+        sample = self._sample(state, self.cohort.table.rows)
+        eta = predictors(sample.x, state.descent.standardised(state.descent.mean))
+        above = eta[-1] - self._plan(state).null_intercepts()[-1]
+        return checks.agreement_sums(
+            above, sample.y == len(eta) if self._kind != "linear" else sample.y
+        )
+
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         score = self._score(progress, evaluation)
         return score.metrics() if score else {}
@@ -222,7 +242,13 @@ class PrivateRegression:
 
 
 def read_regression(site: Site, noise: Noise) -> PrivateCohort:
-    return PrivateCohort(read_table_cohort(site), noise)
+    """The noise covers one row of a patient, so the others are not used."""
+    table = read_table_cohort(site)
+    if not (is_first := first_rows(table.patients)).all():
+        log.info(f"using each patient's first row, and leaving out {np.sum(~is_first):,} others")
+        rows = table.rows.only(is_first)
+        table = replace(table, rows=rows, row_keys=row_keys(rows))
+    return PrivateCohort(table, noise)
 
 
 def _stage(round_: int) -> tuple[str, int]:

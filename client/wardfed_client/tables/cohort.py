@@ -6,13 +6,15 @@ from math import ceil
 
 import numpy as np
 
+from wardfed_client import repeats
+from wardfed_client.comparison.columns import Columns
 from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.tables import safeguards, summary
 from wardfed_client.tables.blocks import Blocks, pack, unpack
 from wardfed_client.tables.plan import Plan
 from wardfed_client.tables.problem import TableProblem
 from wardfed_client.tables.row_keys import held_out, row_keys
-from wardfed_client.tables.rows import Mask, Rows, no_rows, read_rows
+from wardfed_client.tables.rows import Mask, Rows, columns_of, no_rows, read_rows
 from wardfed_client.tables.terms import Term, outputs_of, terms_of
 from wardfed_common.errors import WardfedError
 from wardfed_common.fixed_point import Vector
@@ -47,7 +49,20 @@ class TableCohort:
     @cached_property
     def held(self) -> Mask:
         seed = self.site.study.training.seed
-        return held_out(self.row_keys, self.data.holdout, seed, self.site.name)
+        keys = (
+            repeats.by_least_row(self.row_keys, self.patients)
+            if self.data.holdout
+            else self.row_keys
+        )
+        return held_out(keys, self.data.holdout, seed, self.site.name)
+
+    @property
+    def patients(self) -> Keys:
+        return self.row_keys if self.rows.patients is None else self.rows.patients
+
+    @cached_property
+    def columns(self) -> Columns:
+        return columns_of(self.rows, self.data, self.row_keys).sample(self.patients)
 
     def only(self, keep: Mask) -> "TableCohort":
         return replace(self, rows=self.rows.only(keep), row_keys=self.row_keys[keep])
@@ -82,7 +97,8 @@ class TableCohort:
         held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
         if data.time:  # the partial likelihood wants the longest follow-up first
             order = np.argsort(-rows.columns[data.time], kind="stable")
-            rows = replace(rows, columns={name: v[order] for name, v in rows.columns.items()})
+
+            rows = rows.at(order)
             held = held[order]
         return TableProblem(plan, self.site.name, census, rows, held)
 
@@ -92,7 +108,9 @@ def read_table_cohort(site: Site) -> TableCohort:
     if data is None:
         raise WardfedError(f"a {model.kind} model needs a [data] section")
     _check_training(site.study)
-    rows = read_rows(site.data, data, model.kind, site.columns) if site.data else no_rows(data)
+    rows, private = no_rows(data), site.study.privacy is not None
+    if site.data:
+        rows = read_rows(site.data, data, model.kind, site.columns, training=True, private=private)
     if len(rows) * len(terms_of(data, model)) > MOST_CELLS:
         raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
     return TableCohort(site, data, rows, row_keys(rows))

@@ -5,7 +5,9 @@ from math import inf, log
 
 import numpy as np
 
+from wardfed_client import repeats
 from wardfed_client.tables.blocks import Blocks
+from wardfed_client.tables.cox import with_near_ties_joined
 from wardfed_client.tables.glm import Family, Sample
 from wardfed_client.tables.rows import Rows
 from wardfed_client.tables.summary import Scaling, level_counts
@@ -34,6 +36,14 @@ class Plan:
         return int(self.latest["rows"][0])
 
     @property
+    def patients(self) -> int:
+        return self.rows - int(self.latest["repeats"][0])
+
+    @property
+    def smallest_rows(self) -> int:
+        return repeats.smallest_rows(self.latest, self.data.smallest_count)
+
+    @property
     def has_intercept(self) -> bool:
         """One that all hospitals share."""
         return self.model.kind != "cox" and not self.model.hospital_intercepts
@@ -41,6 +51,11 @@ class Plan:
     @property
     def is_clustered(self) -> bool:
         return self.model.standard_errors == "clustered"
+
+    @property
+    def is_by_patient(self) -> bool:
+        """Whether errors are clustered by patient. Hospitals, as clusters, hold whole patients."""
+        return self.patients < self.rows and not self.is_clustered
 
     @property
     def family(self) -> Family:
@@ -88,5 +103,7 @@ class Plan:
             np.subtract(term.values(rows.columns), scaling.mean[place], out=column)
             column /= scaling.deviation[place]
         y = (rows.columns[self.data.label] - scaling.label_mean) / scaling.label_deviation
-        time = self.data.time or self.data.exposure
-        return Sample(x, y, rows.columns[time] if time else np.ones(len(rows)))
+        if self.data.time:
+            return Sample(x, y, with_near_ties_joined(rows.columns[self.data.time]))
+        exposure = self.data.exposure
+        return Sample(x, y, rows.columns[exposure] if exposure else np.ones(len(rows)))

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.comparison import check
-from wardfed_client.comparison.columns import Columns
+from wardfed_client.checks import compare
+from wardfed_client.checks.columns import Columns
 from wardfed_common.errors import StudyError
 
 DEALS = 100
@@ -78,10 +78,10 @@ def columns(part: pl.DataFrame, label, numbers, levels) -> Columns:
 
 
 def verdicts(hospitals: list[Columns]) -> dict[int, str]:
-    total, found = sum(check.sums(own, len(hospitals)) for own in hospitals), {}
+    total, found = sum(compare.sums(own, len(hospitals)) for own in hospitals), {}
     for place, own in enumerate(hospitals):
         try:
-            check.check(own, total, str(place), len(hospitals), ())
+            compare.check(own, total, str(place), len(hospitals), ())
         except StudyError as error:
             found[place] = str(error).partition(". ")[0].rpartition("': ")[2]
     return found

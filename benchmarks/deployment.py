@@ -13,7 +13,7 @@ import psutil
 import tomli_w
 from peers.workload import peak_megabytes
 
-from wardfed_deploy.simulation import simulate
+from wardfed_deploy.simulation.run import simulate
 
 PEERS = Path(__file__).parent / "peers"
 WARM_UP = 3  # the scale settles in the first rounds

@@ -20,11 +20,11 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-
 from networks import ROOT, X_RAYS, dealt, write_study
-from wardfed_client.evaluate import evaluate
-from wardfed_deploy.simulation import simulate
-from wardfed_deploy.split import FEDERATION
+
+from wardfed_client.prediction.evaluate import evaluate
+from wardfed_deploy.simulation.run import simulate
+from wardfed_deploy.simulation.split import FEDERATION
 
 SHAPES = ((4, 3), (3, 7))
 ROUNDS = 30

@@ -25,12 +25,12 @@ import tomli_w
 import torch
 
 from wardfed_client.contract import Census, Outcome, Progress, Site
-from wardfed_client.evaluate import evaluate
-from wardfed_client.kinds import read_cohort
-from wardfed_common.fixed_point import Values
-from wardfed_common.study import read_study
-from wardfed_deploy.simulation import simulate
-from wardfed_deploy.split import FEDERATION, Deal, split
+from wardfed_client.models.kinds import read_cohort
+from wardfed_client.prediction.evaluate import evaluate
+from wardfed_client.settings.study import read_study
+from wardfed_common.crypto.fixed_point import Values
+from wardfed_deploy.simulation.run import simulate
+from wardfed_deploy.simulation.split import FEDERATION, Deal, split
 
 ROOT = Path(__file__).parent.parent
 X_RAYS = tomllib.loads((ROOT / "examples/chest-xray/study.toml").read_text())

@@ -19,9 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits, make_classification, make_friedman1
-
 from networks import ROUNDS, SEEDS, new_folder, unrounded, write_study
+from sklearn.datasets import load_digits, make_classification, make_friedman1
 
 FACTORIES = Path(__file__).resolve().with_name("pairs.py")
 FEWEST = 10

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wardfed_client.tables.placeholders import placeholders
-from wardfed_common.fixed_point import Vector
+from wardfed_client.data.tables.placeholders import placeholders
+from wardfed_common.crypto.fixed_point import Vector
 
 R = np.random.default_rng(0)
 SIZES, DRAWS = (10, 30, 100, 1000), 100

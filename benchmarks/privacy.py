@@ -24,12 +24,12 @@ import numpy as np
 import polars as pl
 
 from wardfed_client.contract import Census, Outcome, Progress, Site
-from wardfed_client.evaluate import evaluate
-from wardfed_client.kinds import read_cohort
+from wardfed_client.models.kinds import read_cohort
+from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.privacy.releases import Releases
-from wardfed_common.fixed_point import Values
-from wardfed_common.study import Study
-from wardfed_deploy.split import Deal, split
+from wardfed_client.settings.study import Study
+from wardfed_common.crypto.fixed_point import Values
+from wardfed_deploy.simulation.split import Deal, split
 
 ROOT = Path(__file__).parent.parent
 FIGURES = ROOT / "docs/images/privacy.json"

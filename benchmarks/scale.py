@@ -15,14 +15,14 @@ import numpy as np
 import polars as pl
 import statsmodels.api as sm
 
-from wardfed_common.attest import check_contribution, sign_contribution, signed_head
-from wardfed_common.kit import read_kit
-from wardfed_common.parcel import in_memory
-from wardfed_common.store import append
+from wardfed_common.crypto.kit import read_kit
+from wardfed_common.crypto.signatures import check_contribution, sign_contribution, signed_head
+from wardfed_common.payload import in_memory
+from wardfed_common.storage.store import append
 from wardfed_common.wire_pb2 import Contribution, Layout
-from wardfed_deploy.federation import read_federation
-from wardfed_deploy.provision import provision
-from wardfed_deploy.simulation import simulate
+from wardfed_deploy.kits.federation import read_federation
+from wardfed_deploy.kits.provision import provision
+from wardfed_deploy.simulation.run import simulate
 
 WARDFED = [Path(sys.executable).with_name("wardfed")]
 FEATURES = [f"x{at}" for at in range(10)]

@@ -21,8 +21,8 @@ import numpy as np
 import polars as pl
 
 from wardfed_client.contract import Census, Progress, Site
-from wardfed_client.tables.cohort import read_table_cohort
-from wardfed_common.study import Study
+from wardfed_client.models.regression.cohort import read_table_cohort
+from wardfed_client.settings.study import Study
 
 NUMERIC = [f"number{i}" for i in range(39)]
 CATEGORICAL = {f"level{i}": ["low", "middle", "high"] for i in range(10)}

@@ -14,10 +14,10 @@ import safetensors.numpy
 import typer
 
 from harness import FLAT, ROOT, wardfed, write_federation
+from wardfed_client.settings.study import Study, Training, Waiting
 from wardfed_common.config import parse_settings
-from wardfed_common.study import Study, Training, Waiting
 from wardfed_deploy import cli
-from wardfed_deploy.federation import Federation
+from wardfed_deploy.kits.federation import Federation
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -14,9 +14,9 @@ from flwr.serverapp.strategy import Strategy
 
 from harness import ROOT
 from wardfed_client import stock
-from wardfed_common import flower
 from wardfed_common.link.grid import LinkGrid
-from wardfed_common.parcel import Blob, Parcel, in_memory, spool
+from wardfed_common.payload import Blob, Payload, in_memory, spool
+from wardfed_common.protocol import flower
 from wardfed_local_server.strategy import Relay
 from wardfed_server import app
 from wardfed_server.strategy import FedPD
@@ -38,27 +38,27 @@ def test_the_roles_are_flowers():
 
 def test_flowers_internals_contract():
     context = flower.own_context()
-    asked = flower.arrived(Parcel(b"ask"), "train", 7, source=5, id_="first")
-    reply = Message(flower.content(Parcel(b"answer", (in_memory(b"bulk"),))), reply_to=asked)
+    asked = flower.arrived(Payload(b"ask"), "train", 7, source=5, id_="first")
+    reply = Message(flower.content(Payload(b"answer", (in_memory(b"bulk"),))), reply_to=asked)
     assert (asked.metadata.group_id, reply.metadata.reply_to_message_id) == ("7", "first")
-    assert flower.parcel_of(reply).blobs[0].whole() == b"bulk"
-    assert Message(flower.content(Parcel(b"")), 5, "train").metadata.run_id == context.run_id
+    assert flower.payload_of(reply).blobs[0].whole() == b"bulk"
+    assert Message(flower.content(Payload(b"")), 5, "train").metadata.run_id == context.run_id
     assert flower.empty_run().run_id == context.run_id
 
 
 def test_a_message_does_not_read_its_blobs_unless_it_is_inline():
     reads = []
-    parcel = Parcel(b"", (Blob(3, lambda length, offset: reads.append(length) or b"abc"),))
-    assert flower.from_arrays(flower.to_arrays(parcel)) == parcel
+    payload = Payload(b"", (Blob(3, lambda length, offset: reads.append(length) or b"abc"),))
+    assert flower.from_arrays(flower.to_arrays(payload)) == payload
     assert reads == []
-    assert flower.to_arrays(parcel, inline=True)["0"].data == b"abc"
+    assert flower.to_arrays(payload, inline=True)["0"].data == b"abc"
 
 
 def test_a_blobs_file_closes_with_its_message(tmp_path):
     gc.disable()
     try:
-        message = flower.arrived(Parcel(b"", (spool([b"bulk"], tmp_path),)), "train", 1, 1)
-        read = weakref.ref(flower.parcel_of(message).blobs[0].read)
+        message = flower.arrived(Payload(b"", (spool([b"bulk"], tmp_path),)), "train", 1, 1)
+        read = weakref.ref(flower.payload_of(message).blobs[0].read)
         del message
         assert read() is None
     finally:
@@ -105,7 +105,7 @@ def test_mathematics_and_cryptography_do_no_input_or_output():
         "socket",
         "grpc",
         "logging",
-        "wardfed_common.store",
+        "wardfed_common.storage.store",
         "wardfed_common.logs",
     }
 

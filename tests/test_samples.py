@@ -9,15 +9,15 @@ import pytest
 import statsmodels.api as sm
 
 from harness import ROOT
-from wardfed_client.predict import predict
+from wardfed_client.prediction.predict import predict
 from wardfed_client.privacy import spending
-from wardfed_common import store
+from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
-from wardfed_common.kit import read_kit
+from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import FINISH, ServerState
-from wardfed_deploy.audit import audit
-from wardfed_deploy.provision import renew
-from wardfed_deploy.simulation import simulate
+from wardfed_deploy.kits.provision import renew
+from wardfed_deploy.operations.audit import audit
+from wardfed_deploy.simulation.run import simulate
 
 
 @pytest.fixture(
@@ -48,7 +48,7 @@ def test_the_privacy_account_and_a_local_servers_state(sample):
     spent = spending.spent(sample / "out/a")
     assert (spent.epsilon, spent.delta) == (2, 1e-6)
     saved = store.load(sample / "out/north/regression/state/local-server")
-    assert ServerState.FromString(saved.body).ask.step == FINISH
+    assert ServerState.FromString(saved.body).request.step == FINISH
 
 
 def test_the_kits_and_state_carry_a_study_on(sample):

@@ -16,9 +16,9 @@ from datetime import timedelta
 import psutil
 from workload import error_of, peak_megabytes, weights
 
-from wardfed_common import flower  # turns Flower's telemetry off
-from wardfed_common.identity import Identity, Role
-from wardfed_deploy import certificates
+from wardfed_common.crypto.identity import Identity, Role
+from wardfed_common.protocol import flower
+from wardfed_deploy.kits import certificates
 
 # isort: split
 import grpc

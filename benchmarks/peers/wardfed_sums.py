@@ -7,8 +7,8 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from workload import Clock, error_of, peak_megabytes, weights
 
-from wardfed_client.averaging import Averaging
-from wardfed_common import keys, sealed_sum
+from wardfed_client.algorithms.averaging import Averaging
+from wardfed_common.crypto import keys, sealed_sum
 from wardfed_common.wire_pb2 import TRAIN, Contribution, Sum
 
 CLUSTERS = 2

@@ -19,9 +19,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.comparison.columns import Columns
-from wardfed_common.fixed_point import Floats, Values, Vector
-from wardfed_common.study import Study, Training
+from wardfed_client.checks.columns import Columns
+from wardfed_client.settings.study import Study, Training
+from wardfed_common.crypto.fixed_point import Floats, Values, Vector
 
 Arrays = Mapping[str, NDArray[Any]]
 Keys = NDArray[np.uint64]

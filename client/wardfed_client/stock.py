@@ -11,15 +11,15 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
-from wardfed_client.app import client_app, for_servers
-from wardfed_client.hospital import Hospital, site_of
-from wardfed_common import flower
+from wardfed_client.runtime.app import client_app, for_servers
+from wardfed_client.runtime.hospital import Hospital, site_of
+from wardfed_common.crypto.identity import Role
+from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
-from wardfed_common.identity import Role
-from wardfed_common.kit import read_kit
 from wardfed_common.logs import log, start_logging
-from wardfed_common.parcel import Parcel
-from wardfed_common.state_folder import occupied
+from wardfed_common.payload import Payload
+from wardfed_common.protocol import flower
+from wardfed_common.storage.state_folder import occupied
 from wardfed_common.wire_pb2 import Notice, SignedHello
 
 
@@ -50,13 +50,13 @@ app = client_app(_opened, inline=True)
 def _hello(message: Message, context: Context) -> Message:
     with _opened(context) as hospital:
         hello, kit = hospital.hello().SerializeToString(), hospital.kit
-    greeting = flower.greeting(flower.parcel_of(message).body, context.node_id, hello)
+    greeting = flower.greeting(flower.payload_of(message).body, context.node_id, hello)
     signed = SignedHello(hello=hello, certificate=kit.pem(), signature=kit.sign(greeting))
-    return Message(flower.content(Parcel(signed.SerializeToString())), reply_to=message)
+    return Message(flower.content(Payload(signed.SerializeToString())), reply_to=message)
 
 
 @app.query("notice")
 def _notice(message: Message, _: Context) -> Message:
     start_logging("hospital")
-    log.warning(f"the server says: {Notice.FromString(flower.parcel_of(message).body).text}")
-    return Message(flower.content(Parcel(b"")), reply_to=message)
+    log.warning(f"the server says: {Notice.FromString(flower.payload_of(message).body).text}")
+    return Message(flower.content(Payload(b"")), reply_to=message)

@@ -26,7 +26,7 @@ class _Step:
 class _StepEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Step.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     GATHER: _Step.ValueType  # 0
-    """before the first ask"""
+    """before the first request"""
     SET_UP: _Step.ValueType  # 1
     TRAIN: _Step.ValueType  # 2
     EVALUATE: _Step.ValueType  # 3
@@ -36,7 +36,7 @@ class Step(_Step, metaclass=_StepEnumTypeWrapper):
     """---- Exchanges ----"""
 
 GATHER: Step.ValueType  # 0
-"""before the first ask"""
+"""before the first request"""
 SET_UP: Step.ValueType  # 1
 TRAIN: Step.ValueType  # 2
 EVALUATE: Step.ValueType  # 3
@@ -444,49 +444,49 @@ class Notice(_message.Message):
 Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
-class Standing(_message.Message):
+class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Standing._State.ValueType], _builtins.type):
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Status._State.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        GONE: Standing._State.ValueType  # 0
-        PRESENT: Standing._State.ValueType  # 1
-        WAITING: Standing._State.ValueType  # 2
-        REFUSED: Standing._State.ValueType  # 3
-        FAILED: Standing._State.ValueType  # 4
-        LEFT: Standing._State.ValueType  # 5
-        DONE: Standing._State.ValueType  # 6
+        GONE: Status._State.ValueType  # 0
+        PRESENT: Status._State.ValueType  # 1
+        WAITING: Status._State.ValueType  # 2
+        REFUSED: Status._State.ValueType  # 3
+        FAILED: Status._State.ValueType  # 4
+        LEFT: Status._State.ValueType  # 5
+        DONE: Status._State.ValueType  # 6
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
-    GONE: Standing.State.ValueType  # 0
-    PRESENT: Standing.State.ValueType  # 1
-    WAITING: Standing.State.ValueType  # 2
-    REFUSED: Standing.State.ValueType  # 3
-    FAILED: Standing.State.ValueType  # 4
-    LEFT: Standing.State.ValueType  # 5
-    DONE: Standing.State.ValueType  # 6
+    GONE: Status.State.ValueType  # 0
+    PRESENT: Status.State.ValueType  # 1
+    WAITING: Status.State.ValueType  # 2
+    REFUSED: Status.State.ValueType  # 3
+    FAILED: Status.State.ValueType  # 4
+    LEFT: Status.State.ValueType  # 5
+    DONE: Status.State.ValueType  # 6
 
     class _Line:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _LineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Standing._Line.ValueType], _builtins.type):
+    class _LineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Status._Line.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        LIVE: Standing._Line.ValueType  # 0
-        QUIET: Standing._Line.ValueType  # 1
+        LIVE: Status._Line.ValueType  # 0
+        QUIET: Status._Line.ValueType  # 1
         """its beats are overdue"""
-        BUSY: Standing._Line.ValueType  # 2
+        BUSY: Status._Line.ValueType  # 2
         """a sealed sum is crossing, either way"""
 
     class Line(_Line, metaclass=_LineEnumTypeWrapper): ...
-    LIVE: Standing.Line.ValueType  # 0
-    QUIET: Standing.Line.ValueType  # 1
+    LIVE: Status.Line.ValueType  # 0
+    QUIET: Status.Line.ValueType  # 1
     """its beats are overdue"""
-    BUSY: Standing.Line.ValueType  # 2
+    BUSY: Status.Line.ValueType  # 2
     """a sealed sum is crossing, either way"""
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -502,13 +502,13 @@ class Standing(_message.Message):
     name: _builtins.str
     is_server: _builtins.bool
     session: _builtins.str
-    state: Global___Standing.State.ValueType
+    state: Global___Status.State.ValueType
     reason: _builtins.str
     answered: _builtins.int
     """the last exchange that it answered"""
     activity: _builtins.int
     """rises with each connection and answer"""
-    line: Global___Standing.Line.ValueType
+    line: Global___Status.Line.ValueType
     """its link, while it is connected"""
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -523,12 +523,12 @@ class Standing(_message.Message):
         route: _abc.Iterable[_builtins.str] | None = ...,
         is_server: _builtins.bool = ...,
         session: _builtins.str = ...,
-        state: Global___Standing.State.ValueType = ...,
+        state: Global___Status.State.ValueType = ...,
         reason: _builtins.str = ...,
         answered: _builtins.int = ...,
         activity: _builtins.int = ...,
         rows: Global___Rows | None = ...,
-        line: Global___Standing.Line.ValueType = ...,
+        line: Global___Status.Line.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -536,30 +536,30 @@ class Standing(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Standing: _TypeAlias = Standing  # noqa: Y015
+Global___Status: _TypeAlias = Status  # noqa: Y015
 
 @_typing.final
 class Roll(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    STANDINGS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     EDITION_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     """of the terms that they were judged by"""
     edition: _builtins.int
     @_builtins.property
-    def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]: ...
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status]: ...
     def __init__(
         self,
         *,
-        standings: _abc.Iterable[Global___Standing] | None = ...,
+        statuses: _abc.Iterable[Global___Status] | None = ...,
         run: _builtins.bytes = ...,
         edition: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["edition", b"edition", "run", b"run", "standings", b"standings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["edition", b"edition", "run", b"run", "statuses", b"statuses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -573,7 +573,7 @@ class View(_message.Message):
     STUDY_FIELD_NUMBER: _builtins.int
     DOING_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
-    STANDINGS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
     OUTAGE_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     study: _builtins.str
@@ -581,7 +581,7 @@ class View(_message.Message):
     @_builtins.property
     def waiting_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]: ...
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status]: ...
     @_builtins.property
     def outage(self) -> Global___Outage: ...
     def __init__(
@@ -591,12 +591,12 @@ class View(_message.Message):
         study: _builtins.str = ...,
         doing: _builtins.str = ...,
         waiting_for: _abc.Iterable[_builtins.str] | None = ...,
-        standings: _abc.Iterable[Global___Standing] | None = ...,
+        statuses: _abc.Iterable[Global___Status] | None = ...,
         outage: Global___Outage | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outage", b"outage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "outage", b"outage", "server", b"server", "standings", b"standings", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "outage", b"outage", "server", b"server", "statuses", b"statuses", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -615,7 +615,7 @@ class Envelope(_message.Message):
     type: _builtins.str
     exchange: _builtins.int
     body: _builtins.bytes
-    """an Ask down, an Answer up"""
+    """an Request down, an Answer up"""
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of the blobs: one of ciphertexts for each Sum in the body"""
@@ -848,7 +848,7 @@ class Member(_message.Message):
 Global___Member: _TypeAlias = Member  # noqa: Y015
 
 @_typing.final
-class Ask(_message.Message):
+class Request(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
@@ -914,7 +914,7 @@ class Ask(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ask: _TypeAlias = Ask  # noqa: Y015
+Global___Request: _TypeAlias = Request  # noqa: Y015
 
 @_typing.final
 class Ending(_message.Message):
@@ -1149,7 +1149,7 @@ class ServerState(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TERMS_FIELD_NUMBER: _builtins.int
-    ASK_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     COUNTED_FIELD_NUMBER: _builtins.int
     LEFT_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
@@ -1180,7 +1180,7 @@ class ServerState(_message.Message):
     @_builtins.property
     def terms(self) -> Global___Terms: ...
     @_builtins.property
-    def ask(self) -> Global___Ask: ...
+    def request(self) -> Global___Request: ...
     @_builtins.property
     def counted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Members]:
         """the members of each set-up sum"""
@@ -1201,7 +1201,7 @@ class ServerState(_message.Message):
         self,
         *,
         terms: Global___Terms | None = ...,
-        ask: Global___Ask | None = ...,
+        request: Global___Request | None = ...,
         counted: _abc.Iterable[Global___Members] | None = ...,
         left: _abc.Iterable[_builtins.str] | None = ...,
         width: _builtins.int = ...,
@@ -1216,9 +1216,9 @@ class ServerState(_message.Message):
         ledger_edition: _builtins.int = ...,
         trained: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "trained", b"trained", "usual", b"usual", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "request", b"request", "settled", b"settled", "sums", b"sums", "terms", b"terms", "trained", b"trained", "usual", b"usual", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from wardfed.frames import Table, as_file
-from wardfed_client.predict import is_network, predict
-from wardfed_client.tables.model_file import read_model
+from wardfed_client.models.regression.model_file import read_model
+from wardfed_client.prediction.predict import is_network, predict
 from wardfed_common.errors import WardfedError
 
 

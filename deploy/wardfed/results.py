@@ -12,13 +12,13 @@ import tomli_w
 
 from wardfed.frames import Table, as_file
 from wardfed.model import Model, load_model
-from wardfed_client.tables.files import find_table
+from wardfed_client.data.tables.files import find_table
+from wardfed_client.settings.sections import TABLE_KINDS
+from wardfed_client.settings.study import Study, read_study
 from wardfed_common.config import parse_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import checked_name
-from wardfed_common.study import Study, read_study
-from wardfed_common.study_model import TABLE_KINDS
-from wardfed_deploy import simulation
+from wardfed_deploy.simulation import run
 
 _TEXT = {"term": pl.String, "outcome": pl.String}
 _PROCESSES = 4  # for the hospitals together
@@ -63,7 +63,7 @@ def simulate(
         server = {"address": "localhost:9400", "hospitals": [*hospitals], "analysts": analysts}
         federation = _write(scratch / "federation.toml", {"name": "simulation", "server": server})
         written = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        summary = simulation.simulate(
+        summary = run.simulate(
             federation,
             _write(scratch / "study.toml", written),
             data,
@@ -72,7 +72,7 @@ def simulate(
             on_line=on_line,
         )
     folders = {member: Path(out) / member / settings.name for member in members}
-    results = simulation.result_folder(Path(out), summary)
+    results = run.result_folder(Path(out), summary)
     return Results(
         summary["converged"],
         summary["exchanges"],

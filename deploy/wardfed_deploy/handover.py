@@ -11,11 +11,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from wardfed_common import kit as files
-from wardfed_common import store
+from wardfed_common.crypto import kit as files
 from wardfed_common.errors import WardfedError
-from wardfed_common.state_folder import IMAGE_ID, own_entries
-from wardfed_deploy import restarts
+from wardfed_common.storage import store
+from wardfed_common.storage.state_folder import IMAGE_ID, own_entries
+from wardfed_deploy.containers import restarts
 
 _OPTIONAL = (files.POLICY, files.COLUMNS)
 _PARTS = (
@@ -71,9 +71,9 @@ def _is_the_hosts_root(uid: int) -> bool:
 
 
 def _demo(user: str) -> None:
-    from wardfed_deploy import synthetic
-    from wardfed_deploy.federation import read_federation
-    from wardfed_deploy.provision import provision
+    from wardfed_deploy.kits.federation import read_federation
+    from wardfed_deploy.kits.provision import provision
+    from wardfed_deploy.simulation import synthetic
 
     work, owner = Path("/authority"), Path("/owner").stat()
     synthetic.write_demo(work / "demo")

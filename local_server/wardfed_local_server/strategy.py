@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from wardfed_common import sealed_sum
-from wardfed_common.gathering import Gathering
+from wardfed_common.crypto import sealed_sum
+from wardfed_common.protocol.aggregation import Aggregation
 from wardfed_common.wire_pb2 import Sum
 
 
-class Relay(Gathering):
+class Relay(Aggregation):
     """Passes a sum upward, never a mean, so the tree equals the flat federation.
 
     The masks stay on: a local server has no key of any kind.

@@ -5,16 +5,16 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from wardfed_common import flower
+from wardfed_client.settings.study import read_study
+from wardfed_common.crypto.identity import Role
+from wardfed_common.crypto.kit import Kit, read_kit
 from wardfed_common.errors import NoModel, WardfedError
-from wardfed_common.identity import Role
-from wardfed_common.kit import Kit, read_kit
 from wardfed_common.link.service import serving
 from wardfed_common.logs import log, start_logging
-from wardfed_common.metrics import serve_metrics
-from wardfed_common.state_folder import occupied
-from wardfed_common.study import read_study
-from wardfed_common.tree import Bell, Tree
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.metrics import serve_metrics
+from wardfed_common.protocol.tree import Tree, Wakeup
+from wardfed_common.storage.state_folder import occupied
 from wardfed_common.wire_pb2 import View
 from wardfed_server.stock import StockTree
 from wardfed_server.study_run import Plan, plan_study, run_study
@@ -44,7 +44,7 @@ def run_server(
     context.run_config = {"kit": str(kit.folder), "study": str(study), "state": str(state)}
     with occupied(state):
         plan = plan_study(kit, study, state)  # a bad study is refused before a port opens
-        with serving(kit, listen, state, Bell()) as grid:
+        with serving(kit, listen, state, Wakeup()) as grid:
             serve_metrics(grid, metrics)
             while True:
                 try:

@@ -7,13 +7,13 @@ again when it restarts, and stand still while it cannot hear.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from wardfed_client.settings.study import Waiting
 from wardfed_common.logs import log
-from wardfed_common.study import Waiting
-from wardfed_common.tree import is_in_transit, way_to
-from wardfed_common.wire_pb2 import TRAIN, Ask, Member, Standing
+from wardfed_common.protocol.tree import is_in_transit, way_to
+from wardfed_common.wire_pb2 import TRAIN, Member, Request, Status
 
 USUAL_ROUNDS = 3  # a deadline is at least this many of the hospital's usual rounds
-_UNKNOWN = Standing()
+_UNKNOWN = Status()
 
 
 @dataclass
@@ -42,25 +42,29 @@ class Attendance:
         self._sessions: dict[str, str] = {}
 
     def observe(
-        self, ask: Ask, standings: Mapping[str, Standing], answered: Collection[str], now: float
+        self,
+        request: Request,
+        statuses: Mapping[str, Status],
+        answered: Collection[str],
+        now: float,
     ) -> None:
-        if ask.exchange != self._exchange:
-            self._begin(ask, now)
-        sessions = {name: s.session for name, s in standings.items() if s.is_server and s.session}
+        if request.exchange != self._exchange:
+            self._begin(request, now)
+        sessions = {name: s.session for name, s in statuses.items() if s.is_server and s.session}
         restarted = {name for name, now_ in sessions.items() if self._sessions.get(name) != now_}
         self._sessions |= sessions
         passed, self._now = now - self._now, now
-        for member in ask.members:
-            standing = standings.get(member.name, _UNKNOWN)
-            if member.name in answered or standing.answered == ask.exchange:
-                self._on_answer(member.name, ask, now)
+        for member in request.members:
+            status = statuses.get(member.name, _UNKNOWN)
+            if member.name in answered or status.answered == request.exchange:
+                self._on_answer(member.name, request, now)
                 continue
             clock = self._clocks[member.name]
-            if any(each.state != Standing.PRESENT for each in way_to(member, standings)[:-1]):
+            if any(each.state != Status.PRESENT for each in way_to(member, statuses)[:-1]):
                 clock.behind += passed
-            elif not is_in_transit(member, standings):
+            elif not is_in_transit(member, statuses):
                 clock.silent += passed
-            self._on_silence(member, standing, restarted, now)
+            self._on_silence(member, status, restarted, now)
 
     def missed(self) -> set[str]:
         return {name for name, clock in self._clocks.items() if clock.missed}
@@ -79,32 +83,30 @@ class Attendance:
     def _deadline(self, name: str) -> float:
         return max(self._waiting.deadline, USUAL_ROUNDS * self.usual.get(name, 0))
 
-    def _begin(self, ask: Ask, now: float) -> None:
-        self._exchange, self._now, before = ask.exchange, now, self._clocks
+    def _begin(self, request: Request, now: float) -> None:
+        self._exchange, self._now, before = request.exchange, now, self._clocks
         self._clocks = {}
-        for member in ask.members:
+        for member in request.members:
             old = before.get(member.name, _Clock(now, now))
             self._clocks[member.name] = replace(old, asked=now, timed=False, extended=False)
 
-    def _on_answer(self, name: str, ask: Ask, now: float) -> None:
+    def _on_answer(self, name: str, request: Request, now: float) -> None:
         clock = self._clocks[name]
-        if ask.step == TRAIN and not clock.timed:
+        if request.step == TRAIN and not clock.timed:
             self._took(name, now - clock.asked)
         if clock.missed:
             log.info(f"{name} is back")
-        self._clocks[name] = _Clock(now, now, ask.exchange, timed=True, extended=clock.extended)
+        self._clocks[name] = _Clock(now, now, request.exchange, timed=True, extended=clock.extended)
 
-    def _on_silence(
-        self, member: Member, standing: Standing, restarted: set[str], now: float
-    ) -> None:
+    def _on_silence(self, member: Member, status: Status, restarted: set[str], now: float) -> None:
         name, clock = member.name, self._clocks[member.name]
-        sign = standing.session, standing.activity
-        if standing.answered > clock.answered:  # too late for its own exchange
+        sign = status.session, status.activity
+        if status.answered > clock.answered:  # too late for its own exchange
             self._took(name, now - clock.heard)
-            clock.answered, clock.heard = standing.answered, now
+            clock.answered, clock.heard = status.answered, now
             clock.silent = clock.behind = 0
         if clock.missed:
-            if standing.state == Standing.PRESENT and sign != clock.missed:
+            if status.state == Status.PRESENT and sign != clock.missed:
                 log.info(f"{name} is back")
                 clock.missed, clock.asked = None, now
         elif restarted.intersection(member.route) and not clock.extended:

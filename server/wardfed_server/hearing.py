@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 
 from wardfed_common.link.dial import TIMEOUT
 from wardfed_common.link.uplink import LONGEST_PAUSE
-from wardfed_common.tree import Tree, is_lost, way_to
-from wardfed_common.wire_pb2 import Member, Standing
+from wardfed_common.protocol.tree import Tree, is_lost, way_to
+from wardfed_common.wire_pb2 import Member, Status
 
 REDIAL = LONGEST_PAUSE + 2 * TIMEOUT
 """Seconds within which every child is back, once it can be."""
 
-_CONNECTED = (Standing.PRESENT, Standing.WAITING)
+_CONNECTED = (Status.PRESENT, Status.WAITING)
 
 
 class Hearing:
@@ -26,14 +26,14 @@ class Hearing:
         self._looked = tree.now, tree.frozen
         self._grace = 0.0
 
-    def observe(self, members: Sequence[Member], standings: Mapping[str, Standing]) -> None:
+    def observe(self, members: Sequence[Member], statuses: Mapping[str, Status]) -> None:
         passed, frozen = self._tree.now - self._looked[0], self._tree.frozen - self._looked[1]
         self._looked = self._tree.now, self._tree.frozen
-        lost = sum(is_lost(member, standings) for member in members)
-        ways = [way_to(member, standings) for member in members]
+        lost = sum(is_lost(member, statuses) for member in members)
+        ways = [way_to(member, statuses) for member in members]
         connected = [way for way in ways if way[-1].state in _CONNECTED]
         # Only beats show that an open link still works, and a busy link may have none.
-        live = sum(all(each.line == Standing.LIVE for each in way) for way in connected)
+        live = sum(all(each.line == Status.LIVE for each in way) for way in connected)
         deaf = not self._is_enough(live, lost + len(connected) - live)
         self.cut_off_for = 0 if self._is_enough(len(connected), lost) else self.cut_off_for + passed
         # Children dial less and less often, so after an outage they come back one by one.

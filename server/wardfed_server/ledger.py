@@ -9,28 +9,28 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from wardfed_common import store
-from wardfed_common.attest import signed_head
-from wardfed_common.consent import study_fingerprint
-from wardfed_common.kit import Kit
-from wardfed_common.ledger import FORMAT, Entry, digest_of, line_of
+from wardfed_common.crypto.kit import Kit
+from wardfed_common.crypto.signatures import signed_head
+from wardfed_common.protocol.admission import study_fingerprint
+from wardfed_common.protocol.ledger import FORMAT, Entry, digest_of, line_of
+from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import FINISH, Contribution, ServerState, Step, Sum
 
 
 def record(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]) -> None:
     """Puts into `after` the entries that lead to it. `reasons` say why hospitals were dropped."""
-    head, lines = before.ask.head, []
+    head, lines = before.request.head, []
     for entry in _entries(kit, before, after, reasons):
         entry |= {"number": head.entries + 1, "previous": head.digest.hex()}
         entry["time"] = datetime.now(UTC).isoformat(timespec="seconds")
-        head = signed_head(kit, after.ask.run, head.entries + 1, digest_of(entry))
+        head = signed_head(kit, after.request.run, head.entries + 1, digest_of(entry))
         lines.append(line_of(entry | {"signature": head.signature.hex()}))
     if lines:
         after.ledger_start = before.ledger_start + len(before.ledger_tail)
         after.ledger_tail, after.ledger_edition = b"".join(lines), after.terms.edition
-        after.ask.head.CopyFrom(head)
+        after.request.head.CopyFrom(head)
     # The ledger has the proofs now, and every hospital would otherwise be sent all of them.
-    for made in (each for total in after.ask.totals for each in total.contributions):
+    for made in (each for total in after.request.totals for each in total.contributions):
         made.digest = made.signature = made.certificate = b""
 
 
@@ -53,8 +53,8 @@ def complete(path: Path, state: ServerState) -> None:
 def _entries(
     kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]
 ) -> Iterator[Entry]:
-    ask = after.ask
-    if not ask.exchange:
+    request = after.request
+    if not request.exchange:
         return
     opening = after.ledger_edition != after.terms.edition
     if opening:
@@ -64,15 +64,15 @@ def _entries(
             "study": after.terms.study,
             "edition": after.terms.edition,
             "fingerprint": study_fingerprint(after.terms.settings),
-            "run": ask.run.hex(),
+            "run": request.run.hex(),
             "declined": list(after.left),
             "authority": kit.authority_pem().decode(),
             "certificate": kit.pem().decode(),
         }
     if after.sums > before.sums:
-        yield _sum(ask.totals[-1], ask.after)
-    old = {} if opening else {member.name: member.rows_id for member in before.ask.members}
-    new = {member.name: member.rows_id for member in ask.members}
+        yield _sum(request.totals[-1], request.after)
+    old = {} if opening else {member.name: member.rows_id for member in before.request.members}
+    new = {member.name: member.rows_id for member in request.members}
     if old != new:
         yield {
             "kind": "members",
@@ -80,8 +80,8 @@ def _entries(
             "dropped": {name: reasons.get(name, "") for name in sorted(old.keys() - new.keys())},
             "new_rows": sorted(name for name in old.keys() & new.keys() if old[name] != new[name]),
         }
-    if ask.step == FINISH and (opening or before.ask.step != FINISH):
-        ending = ask.ending
+    if request.step == FINISH and (opening or before.request.step != FINISH):
+        ending = request.ending
         outcome = {"converged": ending.converged, "cause": ending.cause, "rounds": ending.rounds}
         yield {"kind": "end", "hospitals": list(ending.hospitals), **outcome}
 

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from wardfed_client.settings.sections import TABLE_KINDS
+from wardfed_client.settings.study import FEWEST_HOSPITALS, HANDFUL, Study
 from wardfed_common.names import listed
-from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL, Study
-from wardfed_common.study_model import TABLE_KINDS
-from wardfed_common.wire_pb2 import Member, Notice, Rows, ServerState, Standing
+from wardfed_common.wire_pb2 import Member, Notice, Rows, ServerState, Status
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Review:
     """Former members, each with the reason."""
 
 
-def first_review(callers: Mapping[str, Standing], quorum: int) -> Review:
+def first_review(callers: Mapping[str, Status], quorum: int) -> Review:
     """Every caller is a member, as nothing has been summed that a total could be taken from."""
     members = [_member_of(callers[name]) for name in sorted(callers)]
     widths = {each.rows.width: name for name, each in sorted(callers.items())}
@@ -40,7 +40,7 @@ def first_review(callers: Mapping[str, Standing], quorum: int) -> Review:
 
 
 def review(
-    state: ServerState, callers: Mapping[str, Standing], gone: Mapping[str, str], quorum: int
+    state: ServerState, callers: Mapping[str, Status], gone: Mapping[str, str], quorum: int
 ) -> Review:
     """`callers` are the connected hospitals that hold this study; `gone` are to be dropped."""
     counted: defaultdict[str, set[bytes]] = defaultdict(set)
@@ -54,13 +54,13 @@ def review(
     sound = {name: each for name, each in callers.items() if each.session not in notices}
     members = {
         old.name: _member_of(sound[old.name]) if old.name in sound else _plain(old)
-        for old in state.ask.members
+        for old in state.request.members
         if old.name not in gone
     }
     # A change makes the next round wait for everyone, so a newcomer does not cause one while
     # somebody is away.
-    good_moment = len(members) < len(state.ask.members) or members.keys() <= sound.keys()
-    names = {old.name for old in state.ask.members}
+    good_moment = len(members) < len(state.request.members) or members.keys() <= sound.keys()
+    names = {old.name for old in state.request.members}
     for name in sorted(sound.keys() - names):
         newcomer = _member_of(sound[name])
         if state.counted and (not newcomer.many_rows or _exposed(state, {*members, name})):
@@ -91,7 +91,7 @@ def exposed_if_held(state: ServerState, absent: Collection[str], study: Study) -
     must hide a patient between them. A Hessian shows more than a gradient step, and needs more.
     """
     together: defaultdict[int, list[Member]] = defaultdict(list)
-    for member in state.ask.members:
+    for member in state.request.members:
         if member.name in absent:
             together[state.last_fresh.get(member.name, 0)].append(member)
     hessians = study.model.kind in TABLE_KINDS and not study.training.by_gradient
@@ -107,11 +107,11 @@ def same(members: Sequence[Member], others: Sequence[Member]) -> bool:
     return [_plain(each) for each in members] == [_plain(each) for each in others]
 
 
-def _member_of(standing: Standing) -> Member:
-    rows = standing.rows
+def _member_of(status: Status) -> Member:
+    rows = status.rows
     return Member(
-        name=standing.name,
-        route=standing.route,
+        name=status.name,
+        route=status.route,
         rows_id=rows.id,
         many_rows=rows.many,
         rows_lacking=rows.lacking,

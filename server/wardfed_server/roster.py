@@ -2,8 +2,8 @@
 
 from time import monotonic
 
+from wardfed_common.crypto.kit import Kit, Roster
 from wardfed_common.errors import WardfedError
-from wardfed_common.kit import Kit, Roster
 from wardfed_common.logs import log
 
 REREAD = 1.0  # seconds

@@ -17,15 +17,22 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
-from wardfed_common import flower
-from wardfed_common.consent import admit
-from wardfed_common.identity import Identity, Role, signer
-from wardfed_common.kit import Kit
+from wardfed_common.crypto.identity import Identity, Role, signer
+from wardfed_common.crypto.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import SERVER
-from wardfed_common.parcel import Parcel
-from wardfed_common.tree import LONGEST_REASON, SECOND_COPY, Bell, Tree, node_id, standing_after
-from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Standing, Terms
+from wardfed_common.payload import Payload
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.admission import admit
+from wardfed_common.protocol.tree import (
+    LONGEST_REASON,
+    SECOND_COPY,
+    Tree,
+    Wakeup,
+    node_id,
+    status_after,
+)
+from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Status, Terms
 
 _OnReply = Callable[[Message], None]
 
@@ -42,7 +49,7 @@ class _Node:
 
 class StockTree(Tree):
     def __init__(self, grid: Grid, kit: Kit) -> None:
-        super().__init__(SERVER, Bell())
+        super().__init__(SERVER, Wakeup())
         self._grid, self._kit = grid, kit
         self._terms = Terms()
         self._challenge = os.urandom(32)
@@ -73,7 +80,7 @@ class StockTree(Tree):
     def wait(self) -> None:
         online = set(self._grid.get_node_ids())
         for stranger in online - self._greeted:
-            self._send(stranger, flower.HELLO, Parcel(self._challenge), self._take_hello)
+            self._send(stranger, flower.HELLO, Payload(self._challenge), self._take_hello)
         self._greeted = online
         for name, node in list(self._nodes.items()):
             if node.id in online:
@@ -81,15 +88,15 @@ class StockTree(Tree):
                 continue
             del self._nodes[name]
             if node.verdict is not None:
-                self._amend(name, state=Standing.GONE)
+                self._amend(name, state=Status.GONE)
         for name in self._spares.keys() - self._nodes.keys():
             self._nodes[name] = self._spares.pop(name)
         for reply in self._grid.pull_messages(list(self._in_flight)) if self._in_flight else []:
             self._in_flight.pop(reply.metadata.reply_to_message_id)(reply)
         super().wait()
 
-    def _send(self, node: int, kind: str, parcel: Parcel, on_reply: _OnReply) -> None:
-        message = Message(flower.content(parcel, inline=True), node, kind, ttl=flower.LIFETIME)
+    def _send(self, node: int, kind: str, payload: Payload, on_reply: _OnReply) -> None:
+        message = Message(flower.content(payload, inline=True), node, kind, ttl=flower.LIFETIME)
         (id_,) = self._grid.push_messages([message])
         if id_:  # or the SuperNode has just gone
             self._in_flight[id_] = on_reply
@@ -105,20 +112,20 @@ class StockTree(Tree):
         if message and id_ != node.delivered and verdict.kind == Notice.WELCOME:
             node.delivered, about = id_, message.metadata
             on_reply = partial(self._take_answer, node, id_)
-            self._send(node.id, about.message_type, flower.parcel_of(message), on_reply)
+            self._send(node.id, about.message_type, flower.payload_of(message), on_reply)
 
     def _rule(self, node: _Node, notice: Notice) -> None:
         node.verdict = notice
-        self._note(standing_after(node.peer.name, node.hello, notice))
+        self._note(status_after(node.peer.name, node.hello, notice))
         if notice.text:
-            self._send(node.id, flower.NOTICE, Parcel(notice.SerializeToString()), lambda _: None)
+            self._send(node.id, flower.NOTICE, Payload(notice.SerializeToString()), lambda _: None)
 
     def _take_hello(self, reply: Message) -> None:
         source = reply.metadata.src_node_id
         try:
             if reply.has_error():
                 raise ValueError(str(reply.error.reason)[:LONGEST_REASON])
-            signed = SignedHello.FromString(flower.parcel_of(reply).body)
+            signed = SignedHello.FromString(flower.payload_of(reply).body)
             data = flower.greeting(self._challenge, source, signed.hello)
             peer = signer(self._kit.authority, signed.certificate, data, signed.signature)
             hello = Hello.FromString(signed.hello)
@@ -145,12 +152,10 @@ class StockTree(Tree):
             node.delivered = ""
             return
         if reply.has_error():
-            self._amend(
-                name, state=Standing.FAILED, reason=str(reply.error.reason)[:LONGEST_REASON]
-            )
+            self._amend(name, state=Status.FAILED, reason=str(reply.error.reason)[:LONGEST_REASON])
             return
         current, asked = self._letters[node_id(name)]
         exchange = int(asked.metadata.group_id) if current == id_ else 0
-        parcel, kind = flower.parcel_of(reply), asked.metadata.message_type
-        self._replies[id_] = flower.arrived(parcel, kind, exchange, node_id(name), reply_to=id_)
-        self._amend(name, answered=exchange, activity=self._standings[name].activity + 1)
+        payload, kind = flower.payload_of(reply), asked.metadata.message_type
+        self._replies[id_] = flower.arrived(payload, kind, exchange, node_id(name), reply_to=id_)
+        self._amend(name, answered=exchange, activity=self._statuses[name].activity + 1)

@@ -7,72 +7,73 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wardfed_common import sealed_sum, store
-from wardfed_common.answers import fresh
-from wardfed_common.farewell import REMINDER
-from wardfed_common.gathering import Gathering
-from wardfed_common.kit import Kit
-from wardfed_common.ledger import LEDGER
+from wardfed_client.settings.study import Study
+from wardfed_common.crypto import sealed_sum
+from wardfed_common.crypto.kit import Kit
 from wardfed_common.logs import log
 from wardfed_common.names import listed
-from wardfed_common.parcel import Parcel
-from wardfed_common.round_log import describe
-from wardfed_common.study import Study
-from wardfed_common.tree import Tree, is_lost
+from wardfed_common.payload import Payload
+from wardfed_common.protocol.aggregation import Aggregation
+from wardfed_common.protocol.answers import fresh
+from wardfed_common.protocol.delivery import REMINDER
+from wardfed_common.protocol.ledger import LEDGER
+from wardfed_common.protocol.round_log import describe
+from wardfed_common.protocol.tree import Tree, is_lost
+from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Member, Sum, Terms, View
-from wardfed_server import course as courses
 from wardfed_server import ledger, membership
-from wardfed_server.admissions import Admissions, Standings
+from wardfed_server import schedule as schedules
+from wardfed_server.admissions import Admissions, Statuses
 from wardfed_server.attendance import Attendance
-from wardfed_server.course import Course
 from wardfed_server.hearing import REDIAL, Hearing
 from wardfed_server.membership import Review
 from wardfed_server.roster import LiveRoster
+from wardfed_server.schedule import Schedule
 
 FIRST_REMINDER = 2.0  # seconds
 BEATS_A_DEADLINE = 10
 
 
-class FedPD(Gathering):
+class FedPD(Aggregation):
     def __init__(
         self,
         tree: Tree,
         kit: Kit,
         study: Study,
         digests: Mapping[str, bytes],
-        course: Course,
+        schedule: Schedule,
         folder: Path,
     ) -> None:
         """`folder` is the study's."""
         super().__init__(tree, kit, store.records_of(folder))
-        self.course, self.roster = course, LiveRoster(kit)
+        self.schedule, self.roster = schedule, LiveRoster(kit)
         self._study, self._digests, self._lock = study, digests, kit.lock_key()
-        self._record, self._ledger = courses.record_in(folder), folder / LEDGER
+        self._record, self._ledger = schedules.record_in(folder), folder / LEDGER
         self._coins = study.training.communicated()
         self._admissions = Admissions(study, self.roster)
-        self._attendance = Attendance(study.waiting, course.state.usual)
+        self._attendance = Attendance(study.waiting, schedule.state.usual)
         self._hearing = Hearing(tree, study.waiting.quorum)
         self._started = self._below_quorum_at = tree.now
         self._remind_at = self._started + FIRST_REMINDER
         self._paused = False
-        self._has_started = course.state.sums > 0
+        self._has_started = schedule.state.sums > 0
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         return sealed_sum.unlock(parts, described, self._lock)
 
     def train(self) -> None:
         """Runs until the study has an ending. Flower's own loop can neither stop nor resume."""
-        ledger.complete(self._ledger, self.course.state)
-        self._save(Course.of(self.course.parcel))
+        ledger.complete(self._ledger, self.schedule.state)
+        self._save(Schedule.of(self.schedule.payload))
         self.tree.announce(self.terms())
-        while self.course.ask.step != FINISH:
+        while self.schedule.request.step != FINISH:
             self._follow_the_key()
-            standings = self.tree.standings()
-            left = self._admissions.let_go(self.course.state, standings)
-            if left != set(self.course.state.left):
-                self._save(courses.with_left(self.course, left))
-            self._has_started = self._has_started or self._may_start(standings)
-            if self._has_started and (following := self._change(standings) or self._exchange()):
+            statuses = self.tree.statuses()
+            left = self._admissions.let_go(self.schedule.state, statuses)
+            if left != set(self.schedule.state.left):
+                self._save(schedules.with_left(self.schedule, left))
+            self._has_started = self._has_started or self._may_start(statuses)
+            if self._has_started and (following := self._change(statuses) or self._exchange()):
                 self._save(following)
                 self._remind_at, self._paused = self.tree.now + REMINDER, False
             else:
@@ -81,7 +82,7 @@ class FedPD(Gathering):
 
     def terms(self) -> Terms:
         terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
-        terms.MergeFrom(self.course.state.terms)
+        terms.MergeFrom(self.schedule.state.terms)
         terms.ClearField("settings")
         terms.digests.update(self._digests)
         waiting = self._study.waiting
@@ -89,30 +90,30 @@ class FedPD(Gathering):
         terms.beat = min(waiting.deadline, waiting.drop_after) / BEATS_A_DEADLINE
         return terms
 
-    def _save(self, course: Course) -> None:
-        course.state.usual.update(self._attendance.usual)
-        ledger.record(self.kit, self.course.state, course.state, course.dropped)
-        store.save(self._record, course.parcel)
-        ledger.complete(self._ledger, course.state)
-        self.course = course
+    def _save(self, schedule: Schedule) -> None:
+        schedule.state.usual.update(self._attendance.usual)
+        ledger.record(self.kit, self.schedule.state, schedule.state, schedule.dropped)
+        store.save(self._record, schedule.payload)
+        ledger.complete(self._ledger, schedule.state)
+        self.schedule = schedule
 
     def _follow_the_key(self) -> None:
         """A study that has not started yet does not start under a key that has been retired."""
-        state, key_id = self.course.state, self.roster.now().key_id
-        if state.ask.step == GATHER and state.terms.key_id != key_id:
-            anew = courses.begin(self._study, state.terms.settings, key_id)
-            self._save(courses.with_left(anew, state.left))
+        state, key_id = self.schedule.state, self.roster.now().key_id
+        if state.request.step == GATHER and state.terms.key_id != key_id:
+            anew = schedules.begin(self._study, state.terms.settings, key_id)
+            self._save(schedules.with_left(anew, state.left))
             self.tree.announce(self.terms())
 
-    def _may_start(self, standings: Standings) -> bool:
+    def _may_start(self, statuses: Statuses) -> bool:
         """Each edition first waits for those on the roster who have never been members, and
         for those whose leaving would end it at once."""
-        state, waiting = self.course.state, self._study.waiting
-        callers = self._admissions.callers(standings)
+        state, waiting = self.schedule.state, self._study.waiting
+        callers = self._admissions.callers(statuses)
         known = {member.name for each in state.counted for member in each.members}
-        known |= {*callers, *(member.name for member in state.ask.members)}
+        known |= {*callers, *(member.name for member in state.request.members)}
         missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
-        missing |= self._admissions.needed_back(state, standings)
+        missing |= self._admissions.needed_back(state, statuses)
         now = self.tree.now
         if len(known) < waiting.quorum:
             self._below_quorum_at = now
@@ -126,58 +127,60 @@ class FedPD(Gathering):
             log.warning(f"starting without {listed(missing)}, who may join later")
         return True
 
-    def _change(self, standings: Standings) -> Course | None:
+    def _change(self, statuses: Statuses) -> Schedule | None:
         """A set-up, or an ending, at the start and when the members or their rows have changed."""
-        state, ask = self.course.state, self.course.ask
-        if ask.step == GATHER:
-            callers = self._admissions.callers(standings)
+        state, request = self.schedule.state, self.schedule.request
+        if request.step == GATHER:
+            callers = self._admissions.callers(statuses)
             review = membership.first_review(callers, self._study.waiting.quorum)
         else:
-            self._observe(standings)
-            review = self._admissions.review(state, standings, self._attendance.overdue())
-            if membership.same(review.members, ask.members):
+            self._observe(statuses)
+            review = self._admissions.review(state, statuses, self._attendance.overdue())
+            if membership.same(review.members, request.members):
                 return None
-            _log_change(ask.members, review)
+            _log_change(request.members, review)
         if review.obstacle:
-            following = courses.ended(self.course, review.members, review.obstacle, failed=False)
+            following = schedules.ended(
+                self.schedule, review.members, review.obstacle, failed=False
+            )
         else:
-            following = courses.set_up(self.course, review.members, review.width)
+            following = schedules.set_up(self.schedule, review.members, review.width)
         return replace(following, dropped=review.dropped)
 
-    def _observe(self, standings: Standings) -> None:
-        ask = self.course.ask
-        self._hearing.observe(ask.members, standings)
-        self._attendance.observe(ask, standings, self.answered(ask), self._hearing.now)
+    def _observe(self, statuses: Statuses) -> None:
+        request = self.schedule.request
+        self._hearing.observe(request.members, statuses)
+        self._attendance.observe(request, statuses, self.answered(request), self._hearing.now)
 
-    def _exchange(self) -> Course | None:
-        ask, missed = self.course.ask, self._attendance.missed()
-        needed = courses.indispensable(self.course, self._study.training)
-        needed |= membership.exposed_if_held(self.course.state, missed - needed, self._study)
+    def _exchange(self) -> Schedule | None:
+        request, missed = self.schedule.request, self._attendance.missed()
+        needed = schedules.indispensable(self.schedule, self._study.training)
+        needed |= membership.exposed_if_held(self.schedule.state, missed - needed, self._study)
         excused = missed - needed
-        if not membership.is_quorum(ask.members, excused, self._study.waiting.quorum):
+        if not membership.is_quorum(request.members, excused, self._study.waiting.quorum):
             excused = set()
-        for member in ask.members:
+        for member in request.members:
             member.awaited = member.name not in excused
-        result = self.poll(Parcel(ask.SerializeToString(), self.course.totals))
+        result = self.poll(Payload(request.SerializeToString(), self.schedule.totals))
         if result is None:
             self._say_who_is_missing(missed - excused, needed)
             return None
         answer = Answer.FromString(result.body)
-        self._observe(self.tree.standings())
+        self._observe(self.tree.statuses())
         if answer.failure:
-            return courses.ended(self.course, ask.members, answer.failure, failed=True)
-        stale = {member.name for member in ask.members} - fresh(answer.sum)
-        if membership.exposed_if_held(self.course.state, stale, self._study):
+            return schedules.ended(self.schedule, request.members, answer.failure, failed=True)
+        stale = {member.name for member in request.members} - fresh(answer.sum)
+        if membership.exposed_if_held(self.schedule.state, stale, self._study):
             return None  # some came back after all, and the rest no longer hide each other
         training = self._study.training
-        return courses.after_sum(self.course, training, self._coins, answer, result.blobs[0])
+        return schedules.after_sum(self.schedule, training, self._coins, answer, result.blobs[0])
 
     def _say_who_is_missing(self, holding_up: set[str], needed: set[str]) -> None:
-        ask, waiting = self.course.ask, self._study.waiting
+        request, waiting = self.schedule.request, self._study.waiting
         why, advice = f"below the quorum of {waiting.quorum}", ""
         if self._hearing.cut_off_for > min(waiting.deadline, REMINDER):
-            standings = self.tree.standings()
-            holding_up = {member.name for member in ask.members if is_lost(member, standings)}
+            statuses = self.tree.statuses()
+            holding_up = {member.name for member in request.members if is_lost(member, statuses)}
             advice = ". The fault may be in this server's own link, so nobody is dropped"
         elif holding_up & needed:
             why = "as it cannot use a held candidate"
@@ -185,10 +188,10 @@ class FedPD(Gathering):
             self._remind_at = 0
         self._paused = self._paused or bool(holding_up)
         if holding_up:
-            self.tree.view.doing = f"{describe(ask)} is paused"
+            self.tree.view.doing = f"{describe(request)} is paused"
             self._remind(f"{self.tree.view.doing}, {why}: waiting for {listed(holding_up)}{advice}")
         else:
-            self._remind(f"{describe(ask)}: waiting for {listed(self.tree.view.waiting_for)}")
+            self._remind(f"{describe(request)}: waiting for {listed(self.tree.view.waiting_for)}")
 
     def _remind(self, text: str) -> None:
         if self.tree.now >= self._remind_at:

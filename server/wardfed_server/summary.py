@@ -4,9 +4,9 @@ import json
 import math
 from pathlib import Path
 
-from wardfed_common import store
-from wardfed_common.consent import study_fingerprint
-from wardfed_common.study import Study
+from wardfed_client.settings.study import Study
+from wardfed_common.protocol.admission import study_fingerprint
+from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import Report, ServerState
 
 FORMAT = 2
@@ -16,7 +16,7 @@ FILE = "summary.json"
 def write_summary(
     folder: Path, study: Study, state: ServerState, report: Report, failure: str
 ) -> None:
-    ending = state.ask.ending
+    ending = state.request.ending
     summary = {
         "format": FORMAT,
         "study": study.name,
@@ -29,7 +29,7 @@ def write_summary(
         "hospitals": [] if failure else list(ending.hospitals),
         "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(report.metrics.items())},
         "fingerprint": study_fingerprint(state.terms.settings),
-        "ledger": {"entries": state.ask.head.entries, "head": state.ask.head.digest.hex()},
+        "ledger": {"entries": state.request.head.entries, "head": state.request.head.digest.hex()},
         "communicated": study.training.communicated()[: ending.rounds],
     }
     store.write_file(folder / FILE, [json.dumps(summary, indent=2).encode(), b"\n"])

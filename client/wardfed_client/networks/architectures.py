@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wardfed_client.networks.form import Form
+from wardfed_client.data.examples.form import Form
 from wardfed_client.networks.weights import load_weights, read_weights
+from wardfed_client.settings.sections import Data, Model
 from wardfed_common.errors import WardfedError
-from wardfed_common.study_model import Data, Model
 
 MOST_PARAMETERS = 150_000_000
 _HIDDEN = (128, 64)

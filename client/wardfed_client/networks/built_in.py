@@ -9,27 +9,27 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from wardfed_client import repeats
-from wardfed_client.comparison.columns import Columns
+from wardfed_client.checks.columns import Columns
 from wardfed_client.contract import Census, Keys, Site
-from wardfed_client.custom import SMALLEST_CHANGE
+from wardfed_client.data import repeats
+from wardfed_client.data.examples.cache import Scan, Store, scaled_columns, scan
+from wardfed_client.data.examples.form import Form, Indices, form_of
+from wardfed_client.data.examples.likeness import example_columns
+from wardfed_client.data.examples.patients import held_examples, patient_keys
+from wardfed_client.data.examples.prepare import Scaling, augmented, standardised
+from wardfed_client.data.examples.reading import labelled, read_examples
+from wardfed_client.data.tables.rows import Mask
+from wardfed_client.models.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.architectures import architecture, saved_architecture
 from wardfed_client.networks.device import device
-from wardfed_client.networks.examples import labelled, read_examples
-from wardfed_client.networks.form import Form, Indices, form_of
-from wardfed_client.networks.likeness import example_columns
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
-from wardfed_client.networks.patients import held_examples, patient_keys
-from wardfed_client.networks.prepare import Scaling, augmented, standardised
-from wardfed_client.networks.problem import NetworkProblem, problem_of
-from wardfed_client.networks.store import Scan, Store, scaled_columns, scan
+from wardfed_client.networks.program import NetworkProblem, problem_of
 from wardfed_client.networks.weights import Weights, digest_of
-from wardfed_client.tables.rows import Mask
+from wardfed_client.settings.sections import Data
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError, WardfedError
-from wardfed_common.fixed_point import Vector
 from wardfed_common.logs import log
-from wardfed_common.study_model import Data
 
 # Tables and signals are not augmented, and without decay a few hundred are learnt by heart.
 _DECAY_ROWS, _MOST_DECAY = 10, 0.02

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from wardfed_client.networks.form import Form
+from wardfed_client.data.examples.form import Form
+from wardfed_client.data.examples.prepare import sized, standardised
 from wardfed_client.networks.model_file import Description, load_network, read_description
 from wardfed_client.networks.network import BATCH_SIZE, Network
 from wardfed_client.networks.own_saved import network_to_export
-from wardfed_client.networks.prepare import sized, standardised
 from wardfed_client.networks.scoring import logits_of, rows_of
 from wardfed_common.errors import WardfedError
 

@@ -8,16 +8,16 @@ import polars as pl
 import torch
 from scipy.special import softmax
 
+from wardfed_client.data.examples.cache import scan
+from wardfed_client.data.examples.prepare import check_spread
+from wardfed_client.data.examples.reading import Purpose, labelled, read_examples
 from wardfed_client.networks import scoring
 from wardfed_client.networks.built_in import network_of
 from wardfed_client.networks.device import device
-from wardfed_client.networks.examples import Purpose, labelled, read_examples
 from wardfed_client.networks.model_file import Description, load_network, read_description
 from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.own_saved import network_to_score
-from wardfed_client.networks.prepare import check_spread
-from wardfed_client.networks.store import scan
-from wardfed_client.report.predictions import class_predictions
+from wardfed_client.results.predictions import class_predictions
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 

@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client import fedpd
+from wardfed_client.algorithms import fedpd
+from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import pace
-from wardfed_client.networks.form import Indices
 from wardfed_client.networks.network import BATCH_SIZE, Network, forward, set_mode
 from wardfed_client.networks.weights import Weights
-from wardfed_common.study import Study, Training
+from wardfed_client.settings.study import Study, Training
 
 STEP_SIZE = 0.05
 LONGEST_GRADIENT = 5.0

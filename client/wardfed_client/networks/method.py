@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client import fedpd
-from wardfed_client.averaging import Averaging
+from wardfed_client.algorithms import fedpd
+from wardfed_client.algorithms.averaging import Averaging
+from wardfed_client.algorithms.history import extended
 from wardfed_client.contract import Arrays, Progress
-from wardfed_client.history import extended
+from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import optimiser_state, pace
-from wardfed_client.networks.form import Indices
 from wardfed_client.networks.local_round import SMALLEST_STEP, Local, dual_weight, rule_of, train
 from wardfed_client.networks.network import seeded
 from wardfed_client.networks.scoring import loss_and_accuracy
+from wardfed_common.crypto.fixed_point import Floats, Values, Vector
 from wardfed_common.errors import StudyError
-from wardfed_common.fixed_point import Floats, Values, Vector
 
 # The most examples that a hospital looks at for each point of the learning curves.
 WATCHED_TRAINING, WATCHED_HELD = 128, 512

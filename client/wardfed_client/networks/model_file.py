@@ -7,14 +7,14 @@ from pydantic import ValidationError
 from safetensors.torch import save
 from torch import nn
 
+from wardfed_client.data.examples.form import Form
+from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.networks.architectures import saved_architecture
-from wardfed_client.networks.form import Form
 from wardfed_client.networks.network import Gives
-from wardfed_client.networks.prepare import Scaling
 from wardfed_client.networks.weights import state_of
+from wardfed_client.settings.sections import Data, Model
 from wardfed_common.config import Settings
 from wardfed_common.errors import WardfedError
-from wardfed_common.study_model import Data, Model
 
 WEIGHTS = "model.safetensors"
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from wardfed_client.contract import Arrays
-from wardfed_client.custom import ONE_AT_A_TIME
+from wardfed_client.data.examples.form import Indices
+from wardfed_client.models.custom import ONE_AT_A_TIME
 from wardfed_client.networks.device import device
-from wardfed_client.networks.form import Indices
 
 BATCH_SIZE = 32
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from wardfed_client.networks.network import Gives, Network, forward, set_mode
+from wardfed_client.settings.sections import MOST_CLASSES
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
-from wardfed_common.study_model import MOST_CLASSES
 
 Trial = Callable[[Tensor], float]
 """The loss of these outputs, which have a row for each class. NaN where it refuses them."""

@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 
 from wardfed_client.contract import Census, Site
-from wardfed_client.custom import SMALLEST_CHANGE
+from wardfed_client.data.examples.prepare import Scaling
+from wardfed_client.data.row_keys import held_out
+from wardfed_client.models.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over, with_validation
 from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.own_classes import first_pass, with_classes
 from wardfed_client.networks.own_optimiser import with_optimiser
-from wardfed_client.networks.prepare import Scaling
-from wardfed_client.networks.problem import NetworkProblem, problem_of
+from wardfed_client.networks.program import NetworkProblem, problem_of
 from wardfed_client.networks.scoring import loss_and_accuracy, score_sums
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
-from wardfed_client.tables.row_keys import held_out
+from wardfed_client.settings.study import Study
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Vector
-from wardfed_common.study import Study
 
 
 @dataclass(frozen=True)

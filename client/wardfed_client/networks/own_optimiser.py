@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from wardfed_client.networks.local_round import fading
 from wardfed_client.networks.network import Network
 from wardfed_client.networks.optimiser_state import remembered
+from wardfed_client.settings.study import Study
 from wardfed_common.errors import WardfedError
-from wardfed_common.study import Study
 
 
 def with_optimiser(network: Network, optimiser: Any, schedule: Any, study: Study) -> Network:

@@ -12,9 +12,9 @@ from wardfed_client.networks.model_file import WEIGHTS, Description
 from wardfed_client.networks.network import BATCH_SIZE, Network, seeded
 from wardfed_client.networks.own_classes import are_probabilities, first_pass
 from wardfed_client.networks.weights import load_weights
+from wardfed_client.settings.study import Study, read_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
-from wardfed_common.study import Study, read_study
 
 _ADVICE = (
     'also return "test": the examples at the path given, in its order and without augmentation'

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client.networks.form import Indices
+from wardfed_client.algorithms import tasks
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks.network import Gives, Network, forward, set_mode
-from wardfed_client.tables import scores
-from wardfed_client.tables.blocks import Blocks
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Vector
 
 _SPREAD = 2.0  # of the bins' edges in log odds: networks are surer than regressions
 _NEVER = 1e-30
@@ -70,23 +70,23 @@ def outputs_of(network: Network, indices: Indices) -> tuple[Vector, Vector]:
 
 
 def edges_for(classes: int, bins: int) -> Vector:
-    return scores.bin_edges(bins, np.zeros(1 if classes == 2 else classes), _SPREAD)
+    return tasks.bin_edges(bins, np.zeros(1 if classes == 2 else classes), _SPREAD)
 
 
 def score_sums(network: Network, indices: Indices, bins: int) -> Blocks:
     outputs, truth = outputs_of(network, indices)
     if not network.classes:
-        return scores.regression_sums(outputs[:, 0], truth)
+        return tasks.regression_sums(outputs[:, 0], truth)
     if (odd := ~np.isin(truth.round(), range(len(network.classes)))).any():
         raise WardfedError(
             f"model.factory: a target is {truth[odd][0]:g}, and the classes count from 0 to "
             f"{len(network.classes) - 1}. Leave out the examples that have no class"
         )
     edges = edges_for(len(network.classes), bins)
-    return scores.classification_sums((outputs[:, 1:] - outputs[:, :1]).T, truth.round(), edges)
+    return tasks.classification_sums((outputs[:, 1:] - outputs[:, :1]).T, truth.round(), edges)
 
 
 def figures_of(sums: Blocks, label_deviation: float) -> dict[str, float]:
     if "confusion" in sums:
-        return scores.figures(sums, "logistic")
-    return scores.figures(sums, "linear", label_deviation) if "regression" in sums else {}
+        return tasks.figures(sums, "logistic")
+    return tasks.figures(sums, "linear", label_deviation) if "regression" in sums else {}

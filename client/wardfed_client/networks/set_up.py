@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wardfed_client import repeats
+from wardfed_client.algorithms.blocks import Blocks, pack, unpack
 from wardfed_client.contract import Census
-from wardfed_client.networks.form import MOST_CHANNELS, Form, form_from
-from wardfed_client.networks.prepare import Scaling
-from wardfed_client.tables.blocks import Blocks, pack, unpack
+from wardfed_client.data import repeats
+from wardfed_client.data.examples.form import MOST_CHANNELS, Form, form_from
+from wardfed_client.data.examples.prepare import Scaling
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError
-from wardfed_common.fixed_point import Vector
 
 _FORM, _DIGEST = 6, 8
 _CONSTANT = 1e-6  # a deviation this far below the mean is rounding

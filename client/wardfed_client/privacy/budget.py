@@ -10,8 +10,8 @@ from functools import cache
 from math import ceil, floor, log10, sqrt
 from typing import Any
 
-from wardfed_common.study import Study
-from wardfed_common.study_privacy import numbers_of
+from wardfed_client.settings.privacy import numbers_of
+from wardfed_client.settings.study import Study
 
 LOCAL_STEPS = 4
 MOMENT_ROUNDS = 2

@@ -9,11 +9,11 @@ from math import sqrt
 
 import numpy as np
 
-from wardfed_client.comparison.amounts import OLDEST, OTHER_UNIT, is_age
-from wardfed_client.comparison.columns import Finding
-from wardfed_client.comparison.directions import SWAPPED
-from wardfed_common.fixed_point import Vector
-from wardfed_common.study_privacy import Bounds
+from wardfed_client.checks.amounts import OLDEST, OTHER_UNIT, is_age
+from wardfed_client.checks.columns import Finding
+from wardfed_client.checks.directions import SWAPPED
+from wardfed_client.settings.privacy import Bounds
+from wardfed_common.crypto.fixed_point import Vector
 
 _FAR = 4  # times the usual range's nearer end
 _SURE = 4.0  # deviations of noise

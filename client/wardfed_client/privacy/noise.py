@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.privacy.budget import Schedule
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.crypto.keys import Stream, stream
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Vector
-from wardfed_common.keys import Stream, stream
 
 _GRID_BITS = 16  # below the noise's deviation
 _TAIL = 2.0**-8

@@ -9,23 +9,23 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from wardfed_client.comparison.check import refuse
+from wardfed_client.checks.compare import refuse
 from wardfed_client.contract import Census, Cohort, Problem, Progress, Site
-from wardfed_client.journal import record_in
 from wardfed_client.networks import needing_torch
 from wardfed_client.privacy import checks, spending
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
 from wardfed_client.privacy.noise import Noise
-from wardfed_client.row_record import check_same_source
-from wardfed_common import store
+from wardfed_client.privacy.row_record import check_same_source
+from wardfed_client.runtime.journal import record_in
+from wardfed_client.settings.privacy import Bounds
+from wardfed_client.settings.sections import Data
+from wardfed_common.crypto.fixed_point import Values, Vector
+from wardfed_common.crypto.keys import derive
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Values, Vector
-from wardfed_common.keys import derive
 from wardfed_common.logs import log
-from wardfed_common.parcel import Parcel
-from wardfed_common.study_model import Data
-from wardfed_common.study_privacy import Bounds
-from wardfed_common.wire_pb2 import Ask, Rows
+from wardfed_common.payload import Payload
+from wardfed_common.storage import store
+from wardfed_common.wire_pb2 import Request, Rows
 
 
 @runtime_checkable
@@ -59,11 +59,11 @@ class Releases:
         study = self.site.study
         noise = self._noise(honest_hospitals(study))
         if study.shares_noise:
-            from wardfed_client.privacy.regression import read_regression
+            from wardfed_client.models.private.regression import read_regression
 
             return read_regression(self.site, noise)
         with needing_torch():
-            from wardfed_client.privacy.network import read_network
+            from wardfed_client.models.private.network import read_network
 
             return read_network(self.site, noise, self._once)
 
@@ -76,11 +76,11 @@ class Releases:
     def spent_elsewhere(self) -> spending.Cost:
         return spending.spent(self.state, but=self._key if self._secret_file.exists() else "")
 
-    def prepare(self, ask: Ask, cohort: Cohort) -> None:
+    def prepare(self, request: Request, cohort: Cohort) -> None:
         """Pays for the whole study, once."""
         study = self.site.study
         assert study.privacy
-        if study.shares_noise and not ask.omit_absent:
+        if study.shares_noise and not request.omit_absent:
             raise WardfedError(
                 "the central server would add held candidates again, which lets shared noise be "
                 "averaged away: install the same version of wardfed there"
@@ -149,7 +149,7 @@ class Releases:
         if saved := store.load(path):
             return np.frombuffer(saved.body, "<f8")
         made = make()
-        store.save(path, Parcel(made.astype("<f8").tobytes()))
+        store.save(path, Payload(made.astype("<f8").tobytes()))
         return made
 
     @property
@@ -162,7 +162,7 @@ class Releases:
         if saved := store.load_first(self._secret_file):
             return saved.body
         secret = os.urandom(32)
-        store.save(self._secret_file, Parcel(secret))
+        store.save(self._secret_file, Payload(secret))
         return secret
 
     @property

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from math import fsum
 from pathlib import Path
 
-from wardfed_common import store
 from wardfed_common.errors import WardfedError
-from wardfed_common.parcel import Parcel
+from wardfed_common.payload import Payload
+from wardfed_common.storage import store
 
 FORMAT = 1
 RECORD = "_privacy-spent"  # no study's name can begin like this
@@ -37,7 +37,7 @@ def charge(state: Path, key: str, cost: Cost) -> bool:
     if key in charges:
         return False
     table = {name: vars(each) for name, each in (charges | {key: cost}).items()}
-    store.save(state / RECORD, Parcel(json.dumps({"format": FORMAT, "charges": table}).encode()))
+    store.save(state / RECORD, Payload(json.dumps({"format": FORMAT, "charges": table}).encode()))
     return True
 
 

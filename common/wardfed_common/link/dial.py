@@ -16,12 +16,12 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import grpc
 
 from wardfed_common.addresses import split_address
+from wardfed_common.crypto.identity import tls_name
+from wardfed_common.crypto.kit import Kit
 from wardfed_common.errors import WardfedError
-from wardfed_common.identity import tls_name
-from wardfed_common.kit import Kit
 from wardfed_common.link import tls
-from wardfed_common.link.door import knock_line
 from wardfed_common.link.frames import SERVICE, channel_options
+from wardfed_common.link.listener import knock_line
 from wardfed_common.link.pump import pump, shut
 
 TIMEOUT = 10

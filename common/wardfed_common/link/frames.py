@@ -9,7 +9,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from wardfed_common.link.pump import keepalive
-from wardfed_common.parcel import Parcel, spool
+from wardfed_common.payload import Payload, spool
 from wardfed_common.wire_pb2 import Beat, Envelope, Frame
 
 SERVICE = "wardfed.Link"
@@ -33,7 +33,7 @@ class Letter:
     id: str
     type: str
     exchange: int
-    parcel: Parcel
+    payload: Payload
 
 
 def channel_options() -> Options:
@@ -93,7 +93,7 @@ class Outbox:
 
 
 def _serialised(letter: Letter) -> Iterator[bytes]:
-    body, blobs = letter.parcel.body, letter.parcel.blobs
+    body, blobs = letter.payload.body, letter.payload.blobs
     envelope = Envelope(id=letter.id, type=letter.type, exchange=letter.exchange, body=body)
     envelope.sizes.extend(blob.size for blob in blobs)
     yield Frame(envelope=envelope).SerializeToString()
@@ -124,4 +124,4 @@ def receive(envelope: Envelope, stream: Iterator[bytes], folder: Path | None) ->
             yield piece
 
     blobs = tuple([spool(pieces(size), folder) for size in envelope.sizes])
-    return Letter(envelope.id, envelope.type, envelope.exchange, Parcel(envelope.body, blobs))
+    return Letter(envelope.id, envelope.type, envelope.exchange, Payload(envelope.body, blobs))

@@ -7,24 +7,24 @@ from time import monotonic
 
 from flwr.app import Message
 
-from wardfed_common import flower
-from wardfed_common.bfv import HOSPITAL_LIMIT
-from wardfed_common.consent import admit
-from wardfed_common.identity import Identity, Role
+from wardfed_common.crypto.bfv import HOSPITAL_LIMIT
+from wardfed_common.crypto.identity import Identity, Role
 from wardfed_common.link.frames import FASTEST_BEAT, Letter, Malformed, Outbox
 from wardfed_common.link.pump import keepalive
 from wardfed_common.logs import log
 from wardfed_common.names import DEEPEST_TREE, SERVER, is_name
-from wardfed_common.tree import (
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.admission import admit
+from wardfed_common.protocol.tree import (
     LONGEST_REASON,
     SECOND_COPY,
     TICK,
-    Bell,
     Tree,
+    Wakeup,
     node_id,
-    standing_after,
+    status_after,
 )
-from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Standing, Terms
+from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Status, Terms
 
 QUIET_AFTER = 2.5  # beats
 
@@ -41,8 +41,8 @@ class Connection:
 
 
 class LinkGrid(Tree):
-    def __init__(self, server: str, bell: Bell) -> None:
-        super().__init__(server, bell)
+    def __init__(self, server: str, wakeup: Wakeup) -> None:
+        super().__init__(server, wakeup)
         self.terms: Terms | None = None
         self.outage: Callable[[], Outage | None] = lambda: None
         """What a local server knows of the links above it."""
@@ -62,8 +62,8 @@ class LinkGrid(Tree):
         self._looked_at, overdue = now, now - QUIET_AFTER * self._beat().period
         with self._lock:
             for name, each in self._connections.items():
-                line = Standing.QUIET if each.heard < overdue else Standing.LIVE
-                if (line := Standing.BUSY if each.busy else line) != self._standings[name].line:
+                line = Status.QUIET if each.heard < overdue else Status.LIVE
+                if (line := Status.BUSY if each.busy else line) != self._statuses[name].line:
                     self._amend(name, line=line)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
@@ -73,8 +73,10 @@ class LinkGrid(Tree):
             for message in messages:
                 to, about = message.metadata.dst_node_id, message.metadata
                 ids.append(uuid.uuid4().hex)
-                parcel = flower.parcel_of(message)
-                self._letters[to] = Letter(ids[-1], about.message_type, int(about.group_id), parcel)
+                payload = flower.payload_of(message)
+                self._letters[to] = Letter(
+                    ids[-1], about.message_type, int(about.group_id), payload
+                )
                 self._replies.pop(to, None)
                 if to in by_id:
                     self._send(by_id[to])
@@ -107,7 +109,7 @@ class LinkGrid(Tree):
     def roll(self) -> Roll:
         with self._lock:
             terms = self.terms or Terms()
-            return Roll(standings=self._standings.values(), run=terms.run, edition=terms.edition)
+            return Roll(statuses=self._statuses.values(), run=terms.run, edition=terms.edition)
 
     def close(self) -> None:
         with self._lock:
@@ -127,7 +129,7 @@ class LinkGrid(Tree):
             verdict, older = self.verdict(peer, hello), self._connections.get(peer.name)
             if verdict.kind == Notice.REFUSE and (older or peer.parent != self.server):
                 # A second process that is turned away does not disturb the first.
-                self._log(Standing(name=peer.name, state=Standing.REFUSED, reason=verdict.text))
+                self._log(Status(name=peer.name, state=Status.REFUSED, reason=verdict.text))
                 connection.outbox.put(Frame(notice=verdict))
                 connection.outbox.close()
             elif older and older.hello.session != hello.session and not hello.HasField("leaving"):
@@ -144,8 +146,8 @@ class LinkGrid(Tree):
             name = connection.peer.name
             if self._is_current(connection):
                 del self._connections[name]
-                if self._standings[name].state in (Standing.PRESENT, Standing.WAITING):
-                    self._amend(name, state=Standing.GONE)
+                if self._statuses[name].state in (Status.PRESENT, Status.WAITING):
+                    self._amend(name, state=Status.GONE)
                 self._lose_branch(name)
                 if rival := self._rivals.pop(name, None):
                     self._seat(rival)
@@ -158,18 +160,18 @@ class LinkGrid(Tree):
             if not self._is_current(connection):
                 return
             name = connection.peer.name
-            before = self._standings.get(name, Standing())
-            standing = standing_after(name, connection.hello, notice)
-            standing.route.extend([] if self.server == SERVER else [self.server])
-            standing.is_server = connection.peer.role == Role.LOCAL_SERVER
-            standing.answered = 0 if notice.kind == Notice.REFUSE else before.answered
-            standing.activity = before.activity + 1
-            self._note(standing)
+            before = self._statuses.get(name, Status())
+            status = status_after(name, connection.hello, notice)
+            status.route.extend([] if self.server == SERVER else [self.server])
+            status.is_server = connection.peer.role == Role.LOCAL_SERVER
+            status.answered = 0 if notice.kind == Notice.REFUSE else before.answered
+            status.activity = before.activity + 1
+            self._note(status)
             connection.verdict = notice
             connection.outbox.put(Frame(notice=notice))
             # A released local server may stay up for the next study.
             if notice.kind == Notice.REFUSE or (
-                notice.kind == Notice.RELEASE and not standing.is_server
+                notice.kind == Notice.RELEASE and not status.is_server
             ):
                 self.depart(connection)
 
@@ -197,41 +199,39 @@ class LinkGrid(Tree):
             asked = self._letters.get(source)
             if asked and asked.id == letter.id:
                 self._replies[source] = flower.arrived(
-                    letter.parcel, asked.type, asked.exchange, source, reply_to=asked.id
+                    letter.payload, asked.type, asked.exchange, source, reply_to=asked.id
                 )
-            self._amend(name, answered=letter.exchange, activity=self._standings[name].activity + 1)
+            self._amend(name, answered=letter.exchange, activity=self._statuses[name].activity + 1)
 
     def take_failure(self, connection: Connection, reason: str) -> None:
         with self._lock:
             if self._is_current(connection):
                 name = connection.peer.name
-                self._amend(name, state=Standing.FAILED, reason=reason[:LONGEST_REASON])
+                self._amend(name, state=Status.FAILED, reason=reason[:LONGEST_REASON])
                 self.depart(connection)
 
     def take_roll(self, connection: Connection, roll: Roll) -> None:
         name = connection.peer.name
         if connection.peer.role != Role.LOCAL_SERVER:
             raise Malformed("it spoke for other nodes, and is not a local server")
-        if len(roll.standings) > 2 * HOSPITAL_LIMIT:
+        if len(roll.statuses) > 2 * HOSPITAL_LIMIT:
             raise Malformed(f"it has more than {HOSPITAL_LIMIT} hospitals")
         with self._lock:
             study = self.terms and (self.terms.run, self.terms.edition)
             if not self._is_current(connection) or study != (roll.run, roll.edition):
                 return
-            above = self._standings[name].route
-            for standing in roll.standings:
-                path = [*standing.route, standing.name]
+            above = self._statuses[name].route
+            for status in roll.statuses:
+                path = [*status.route, status.name]
                 if path[0] != name or len(path) > DEEPEST_TREE + 1 or not all(map(is_name, path)):
                     raise Malformed("it spoke for a node that is not below it")
-                if standing.state not in Standing.State.values():
+                if status.state not in Status.State.values():
                     raise Malformed("it reported a state that does not exist")
-                standing.route[:] = [*above, *standing.route]
-                known = self._standings.get(standing.name)
-                elsewhere = (
-                    known and known.route != standing.route and known.state == Standing.PRESENT
-                )
-                if standing != known and not elsewhere:
-                    self._note(standing)
+                status.route[:] = [*above, *status.route]
+                known = self._statuses.get(status.name)
+                elsewhere = known and known.route != status.route and known.state == Status.PRESENT
+                if status != known and not elsewhere:
+                    self._note(status)
 
     def _is_current(self, connection: Connection) -> bool:
         return self._connections.get(connection.peer.name) is connection
@@ -269,7 +269,7 @@ class LinkGrid(Tree):
 
     def _send(self, connection: Connection) -> None:
         letter = self._letters.get(node_id(connection.peer.name))
-        if letter and self._standings[connection.peer.name].state == Standing.PRESENT:
+        if letter and self._statuses[connection.peer.name].state == Status.PRESENT:
             connection.unanswered += 1
             connection.outbox.put(letter)
 
@@ -282,20 +282,18 @@ class LinkGrid(Tree):
 
     def _lose_branch(self, child: str) -> None:
         """Nothing is known any more of the nodes below a local server. One log line has said so."""
-        for name, each in self.standings().items():
+        for name, each in self.statuses().items():
             if child in each.route and each.state in (
-                Standing.PRESENT,
-                Standing.WAITING,
-                Standing.GONE,
+                Status.PRESENT,
+                Status.WAITING,
+                Status.GONE,
             ):
-                self._standings[name] = Standing(
-                    name=name, route=each.route, is_server=each.is_server
-                )
-        self.bell.ring()
+                self._statuses[name] = Status(name=name, route=each.route, is_server=each.is_server)
+        self.wakeup.ring()
 
     def _forget_study(self) -> None:
         self._letters.clear()
         self._replies.clear()
-        self._standings.clear()
+        self._statuses.clear()
         for connection in self._connections.values():
             connection.verdict = None

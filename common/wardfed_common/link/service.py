@@ -15,24 +15,29 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
 from wardfed_common.addresses import split_address
+from wardfed_common.crypto.identity import Identity, identity_of
+from wardfed_common.crypto.kit import Kit, expiry_warning
 from wardfed_common.errors import WardfedError
-from wardfed_common.identity import Identity, identity_of
-from wardfed_common.kit import Kit, expiry_warning
 from wardfed_common.link import frames, tls
-from wardfed_common.link.door import HANDSHAKE_SECONDS, MOST_CONNECTIONS, Door, every_interface
 from wardfed_common.link.grid import Connection, LinkGrid
+from wardfed_common.link.listener import (
+    HANDSHAKE_SECONDS,
+    MOST_CONNECTIONS,
+    Listener,
+    every_interface,
+)
 from wardfed_common.logs import log
-from wardfed_common.tree import Bell
+from wardfed_common.protocol.tree import Wakeup
 from wardfed_common.wire_pb2 import Frame, Hello, Notice, View
 
 LARGEST_HELLO = 1 << 16
 
 
 @contextmanager
-def serving(kit: Kit, listen: str | None, folder: Path, bell: Bell) -> Iterator[LinkGrid]:
+def serving(kit: Kit, listen: str | None, folder: Path, wakeup: Wakeup) -> Iterator[LinkGrid]:
     if expired := kit.expired():
         raise WardfedError(expired)
-    grid = LinkGrid(kit.name, bell)
+    grid = LinkGrid(kit.name, wakeup)
     service = _Service(grid, folder)
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         "Join": grpc.stream_stream_rpc_method_handler(service.join),
@@ -54,12 +59,12 @@ def serving(kit: Kit, listen: str | None, folder: Path, bell: Bell) -> Iterator[
     listen = listen or every_interface(split_address(str(kit.description.address))[1])
     server.start()
     try:
-        with Door(listen, inner) as door:
-            log.info(f"listening on {listen.rpartition(':')[0]}:{door.server_address[1]}")
+        with Listener(listen, inner) as listener:
+            log.info(f"listening on {listen.rpartition(':')[0]}:{listener.server_address[1]}")
             try:
                 yield grid
             finally:
-                door.shutdown()
+                listener.shutdown()
     finally:
         grid.close()
         server.stop(grace=1).wait()
@@ -99,10 +104,10 @@ class _Service:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "this kit may not ask this server")
         view = View(study=terms.study if terms else "", outage=self._grid.outage())
         view.MergeFrom(self._grid.view)
-        for standing in self._grid.standings().values():
-            view.standings.append(standing)
-            view.standings[-1].ClearField("rows")
-            view.standings[-1].ClearField("session")
+        for status in self._grid.statuses().values():
+            view.statuses.append(status)
+            view.statuses[-1].ClearField("rows")
+            view.statuses[-1].ClearField("session")
         return view.SerializeToString()
 
     def _peer(self, context: grpc.ServicerContext) -> Identity:
@@ -141,6 +146,6 @@ class _Service:
         except (grpc.RpcError, EOFError):
             pass
         except Exception as error:  # such as a full disk
-            grid.bell.ring(error)
+            grid.wakeup.ring(error)
         finally:
             grid.depart(connection)

@@ -4,7 +4,7 @@ import ssl
 
 import grpc
 
-from wardfed_common.kit import AUTHORITY, CERTIFICATE, TLS_KEY, Kit
+from wardfed_common.crypto.kit import AUTHORITY, CERTIFICATE, TLS_KEY, Kit
 
 
 def for_server(kit: Kit) -> grpc.ServerCredentials:

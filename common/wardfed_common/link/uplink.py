@@ -10,14 +10,14 @@ from time import monotonic
 import grpc
 from flwr.app import Message
 
-from wardfed_common import flower
 from wardfed_common.errors import WardfedError
 from wardfed_common.link import frames
 from wardfed_common.link.dial import TIMEOUT, Route, Trouble
 from wardfed_common.link.frames import Letter, Outbox
 from wardfed_common.link.pump import keepalive
 from wardfed_common.logs import log
-from wardfed_common.tree import Bell, node_id
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.tree import Wakeup, node_id
 from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Terms
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
@@ -34,14 +34,14 @@ class Uplink:
         route: Route,
         hello: Hello,
         folder: Path | None,
-        bell: Bell,
+        wakeup: Wakeup,
         on_terms: Callable[[Terms | None], None] = lambda terms: None,
     ) -> None:
         """`on_terms` runs on the link's thread, and gets None when the link is lost."""
         self.notice = Notice()
         """The last that the parent has given."""
         self._route, self._hello, self._folder = route, hello, folder
-        self._bell, self._on_terms = bell, on_terms
+        self._wakeup, self._on_terms = wakeup, on_terms
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._outbox: Outbox | None = None
@@ -89,7 +89,7 @@ class Uplink:
             if self._taken is None:
                 return None
             letter, source = self._taken[0], node_id(self._route.server)
-            return flower.arrived(letter.parcel, letter.type, letter.exchange, source, letter.id)
+            return flower.arrived(letter.payload, letter.type, letter.exchange, source, letter.id)
 
     def reply(self, message: Message) -> None:
         """Answers what was last taken. If the link is down, the parent will ask again."""
@@ -98,7 +98,7 @@ class Uplink:
             if taken and message.has_content():
                 letter, outbox = taken
                 outbox.put(
-                    Letter(letter.id, letter.type, letter.exchange, flower.parcel_of(message))
+                    Letter(letter.id, letter.type, letter.exchange, flower.payload_of(message))
                 )
 
     def report(self, roll: Roll | None = None) -> None:
@@ -117,7 +117,7 @@ class Uplink:
         try:
             self._dial_for_ever()
         except Exception as error:
-            self._bell.ring(error)
+            self._wakeup.ring(error)
 
     def _dial_for_ever(self) -> None:
         pause, said, said_at = FIRST_PAUSE, "", 0.0
@@ -201,7 +201,7 @@ class Uplink:
                 self._taken = letter, outbox  # the work in hand is still wanted
             else:
                 self._next = letter, outbox
-        self._bell.ring()
+        self._wakeup.ring()
 
     def _heed(self, notice: Notice) -> None:
         if notice.kind == Notice.REFUSE:
@@ -209,4 +209,4 @@ class Uplink:
         if notice.text:
             log.info(f"waiting: {notice.text}" if notice.kind == Notice.WAIT else notice.text)
         self.notice = notice
-        self._bell.ring()
+        self._wakeup.ring()

@@ -32,8 +32,8 @@ def provision(
     Run it again after adding a hospital to the file: keys are never overwritten, and the central
     server's kit only gains a roster with the new name.
     """
-    from wardfed_deploy import provision as kits
-    from wardfed_deploy.federation import read_federation
+    from wardfed_deploy.kits import provision as kits
+    from wardfed_deploy.kits.federation import read_federation
 
     written = kits.provision(read_federation(federation), out, days)
     written = kits.refresh(out) if refresh else written
@@ -48,7 +48,7 @@ def renew(
     days: options.Days = 730,
 ) -> None:
     """Renew certificates. The keys stay the same."""
-    from wardfed_deploy.provision import renew
+    from wardfed_deploy.kits.provision import renew
 
     print(f"Renewed {listed(renew(folder, nodes or (), days), 20)}.")
     print(f"Copy {folder}/<node>/node.crt into each node's kit, and restart it. It will carry on.")
@@ -57,7 +57,7 @@ def renew(
 @app.command()
 def revoke(folder: _Folder, node: Annotated[str, typer.Argument(help="Its name.")]) -> None:
     """Shut a node out for good, and make a new decryption key."""
-    from wardfed_deploy.provision import revoke
+    from wardfed_deploy.kits.provision import revoke
 
     revoke(folder, node)
     print(f"Copy {folder}/server/roster/ into the central server's kit: it then refuses {node}.")
@@ -72,7 +72,7 @@ def save_image(
     image: options.Image = "wardfed",
 ) -> None:
     """Save the Docker image as a file, for firewalled hosts."""
-    from wardfed_deploy.launch import save_image
+    from wardfed_deploy.containers.launch import save_image
 
     checksum = save_image(image, out)
     print(f"Send {out} and {checksum}. On the other host:")

@@ -29,7 +29,7 @@ def evaluate(
     study: Factory = None,
 ) -> None:
     """Score a model on a test set, and print the figures as JSON."""
-    from wardfed_client.evaluate import evaluate
+    from wardfed_client.prediction.evaluate import evaluate
 
     figures = evaluate(model, data, columns, hospital, study)
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in figures.items())
@@ -47,9 +47,9 @@ def export(
     ] = None,
 ) -> None:
     """Write a network as ONNX, preprocessing included."""
+    from wardfed_client.models.regression.model_file import read_model
     from wardfed_client.networks import needing_torch
-    from wardfed_client.predict import is_network
-    from wardfed_client.tables.model_file import read_model
+    from wardfed_client.prediction.predict import is_network
 
     if not is_network(model):
         raise WardfedError(
@@ -89,7 +89,7 @@ def split(
 ) -> None:
     """Deal a data set out to simulated hospitals, with a federation file."""
     from wardfed_client.networks import needing_torch
-    from wardfed_deploy.split import FEDERATION, Deal, split
+    from wardfed_deploy.simulation.split import FEDERATION, Deal, split
 
     with needing_torch():
         counts = split(

@@ -11,14 +11,14 @@ from wardfed_deploy.cli import options
 from wardfed_deploy.cli.options import LogFormat
 
 if TYPE_CHECKING:
-    from wardfed_common.kit import Kit
+    from wardfed_common.crypto.kit import Kit
 
 app = typer.Typer()
 
 
 def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "Kit":
-    from wardfed_common.identity import Role
-    from wardfed_common.kit import expiry_warning, read_kit
+    from wardfed_common.crypto.identity import Role
+    from wardfed_common.crypto.kit import expiry_warning, read_kit
 
     start_logging(role, as_json=log_format == LogFormat.JSON)
     kit = read_kit(folder, Role(role))
@@ -81,9 +81,9 @@ def client(
     It opens no port, and writes the model to STATE/<study>/model. After a stop or a crash, the same
     command carries on. Only the study's analyst runs it without --data.
     """
-    from wardfed_client.app import run_hospital
-    from wardfed_client.hospital import site_of
-    from wardfed_deploy.false_start import reporting_false_start
+    from wardfed_client.runtime.app import run_hospital
+    from wardfed_client.runtime.hospital import site_of
+    from wardfed_deploy.operations.false_start import reporting_false_start
 
     if device:
         os.environ["WARDFED_DEVICE"] = device
@@ -126,8 +126,8 @@ def launch(
     study's end. Exits 0 only with a result. Ctrl-C leaves it running; the same command follows it
     again.
     """
-    from wardfed_common.kit import read_kit
-    from wardfed_deploy.launch import Launch, start
+    from wardfed_common.crypto.kit import read_kit
+    from wardfed_deploy.containers.launch import Launch, start
 
     plan = Launch(
         kit=read_kit(kit),
@@ -164,8 +164,8 @@ def check(
     It starts the node on a copy of its state, as far as the first sum. Nothing derived from the
     data is sent.
     """
-    from wardfed_common.kit import read_kit
-    from wardfed_deploy.check import check_site
+    from wardfed_common.crypto.kit import read_kit
+    from wardfed_deploy.operations.check import check_site
 
     failed = False
     for good, what, text in check_site(read_kit(kit), study, data, columns, connect, policy, state):
@@ -182,8 +182,8 @@ def status(kit: options.Kit, connect: options.Connect = None) -> None:
     """
     import rich
 
-    from wardfed_common.kit import read_kit
-    from wardfed_deploy.status import draw, fetch_view
+    from wardfed_common.crypto.kit import read_kit
+    from wardfed_deploy.operations.status import draw, fetch_view
 
     rich.print(draw(fetch_view(read_kit(kit), connect)))
 
@@ -199,9 +199,9 @@ def leave(
 
     It stops this hospital's client, if that is connected. Running the client again rejoins.
     """
-    from wardfed_client.app import leave
     from wardfed_client.contract import Site
-    from wardfed_common.study import read_study
+    from wardfed_client.runtime.app import leave
+    from wardfed_client.settings.study import read_study
 
     opened = _open(kit, "hospital")
     leave(opened, Site(opened.name, read_study(study), study, None), reason, connect)
@@ -226,8 +226,8 @@ def audit(
 
     Exits 1 at the first fault, and 3 if the ledger is sound but the study is unfinished.
     """
-    from wardfed_common.kit import read_kit
-    from wardfed_deploy.audit import audit
+    from wardfed_common.crypto.kit import read_kit
+    from wardfed_deploy.operations.audit import audit
 
     found = audit(folder, hospitals or [], read_kit(kit).authority if kit else None)
     print(*map(printable, found.describe()), sep="\n")

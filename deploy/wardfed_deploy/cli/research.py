@@ -16,7 +16,7 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="For its files.")] = Path("wardfed-demo"),
 ) -> None:
     """Train six synthetic hospitals together, and compare."""
-    from wardfed_deploy.demo import run_demo
+    from wardfed_deploy.simulation.demo import run_demo
 
     run_demo(out)
 
@@ -35,7 +35,7 @@ def simulate(
 
     It shows the central server's log. After Ctrl-C, the same command carries on.
     """
-    from wardfed_deploy.simulation import result_folder, simulate
+    from wardfed_deploy.simulation.run import result_folder, simulate
 
     def show(line: str) -> None:
         print(line, flush=True)
@@ -56,8 +56,8 @@ def predict(
     study: networks.Factory = None,
 ) -> None:
     """Print a prediction for each row, as CSV."""
-    from wardfed_client.predict import predict
-    from wardfed_client.report.spreadsheet import as_csv
+    from wardfed_client.prediction.predict import predict
+    from wardfed_client.results.spreadsheet import as_csv
 
     sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital, study)).encode())
 

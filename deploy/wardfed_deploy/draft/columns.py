@@ -9,12 +9,12 @@ from math import nan
 import numpy as np
 import polars as pl
 
-from wardfed_client.tables.cells import ALWAYS_MISSING, BEYOND_LIMIT, read_numbers
-from wardfed_client.tables.files import Table
-from wardfed_client.tables.levels import read_codes
+from wardfed_client.data.tables.cells import ALWAYS_MISSING, BEYOND_LIMIT, read_numbers
+from wardfed_client.data.tables.files import Table
+from wardfed_client.data.tables.levels import read_codes
+from wardfed_client.settings.sections import exact_code, folded
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
-from wardfed_common.fixed_point import Vector
-from wardfed_common.study_model import exact_code, folded
 
 MOST_LEVELS = 12
 MOST_NUMERIC_CODES = 5  # a feature with no more distinct whole numbers is taken for codes

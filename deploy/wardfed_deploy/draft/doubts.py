@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from wardfed_client.tables.patients import patient_place
-from wardfed_common.fixed_point import Vector
+from wardfed_client.data.tables.patients import patient_place
+from wardfed_common.crypto.fixed_point import Vector
 from wardfed_deploy.draft.columns import Column
 
 _NUMBER = r"[\W_]*(no|nr|num|number|code|id)\.?"

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from wardfed_client.tables.amounts import settling_lines
-from wardfed_client.tables.files import Table
-from wardfed_client.tables.patients import doubt_about, patient_hashes
-from wardfed_client.tables.placeholders import placeholders
+from wardfed_client.data.tables.amounts import settling_lines
+from wardfed_client.data.tables.files import Table
+from wardfed_client.data.tables.patients import doubt_about, patient_hashes
+from wardfed_client.data.tables.placeholders import placeholders
 from wardfed_common.config import toml_key
 from wardfed_deploy.draft.columns import Column
 from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, unnamed_levels

@@ -7,14 +7,14 @@ from shlex import quote
 
 import numpy as np
 
-from wardfed_client.tables.files import Table, read_table
-from wardfed_client.tables.own_names import OwnNames
-from wardfed_client.tables.patients import patient_place
+from wardfed_client.data.tables.files import Table, read_table
+from wardfed_client.data.tables.own_names import OwnNames
+from wardfed_client.data.tables.patients import patient_place
+from wardfed_client.settings.sections import TABLE_KINDS, exact_code, folded, folded_code
 from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
-from wardfed_common.study_model import TABLE_KINDS, exact_code, folded, folded_code
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
 from wardfed_deploy.draft.doubts import doubt
 from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features

@@ -1,0 +1,32 @@
+"""Named arrays as the one vector of a sealed sum, and back."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from wardfed_common.crypto.fixed_point import Vector
+
+Blocks = Mapping[str, Vector]
+
+
+def pack(blocks: Blocks) -> Vector:
+    return np.concatenate([np.ravel(block) for block in blocks.values()], dtype=np.float64)
+
+
+def unpack(total: Vector, like: Blocks) -> Blocks:
+    """Blocks are only ever added at the end, and a total from before then has zeros for them."""
+    *cuts, size = np.cumsum([block.size for block in like.values()])
+    parts = np.split(np.pad(total[:size], (0, max(0, size - len(total)))), cuts)
+    return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
+
+
+def upper(symmetric: Vector) -> Vector:
+    return symmetric[np.triu_indices(len(symmetric))]
+
+
+def symmetric(upper: Vector) -> Vector:
+    size = int(np.sqrt(2 * len(upper)))
+    matrix = np.empty((size, size))
+    rows, columns = np.triu_indices(size)
+    matrix[rows, columns] = matrix[columns, rows] = upper
+    return matrix

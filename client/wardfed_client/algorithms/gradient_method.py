@@ -1,0 +1,99 @@
+"""Rounds of gradient steps, FedPD's or FedAvg's, as vectors for sealed sums."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from wardfed_client.algorithms import fedpd
+from wardfed_client.algorithms.averaging import Averaging
+from wardfed_client.contract import Arrays, Census, Objective, Progress
+from wardfed_client.settings.study import Training
+from wardfed_common.crypto.fixed_point import Values, Vector, narrow_steps
+from wardfed_common.errors import StudyError
+
+DEFAULT_RULE = fedpd.Rule(step_size=0.05, penalty=1.0, local_steps=5)
+
+
+@dataclass(frozen=True)
+class GradientMethod:
+    objective: Objective
+    training: Training
+    hospital: str
+    census: Census
+
+    @property
+    def rule(self) -> fedpd.Rule:
+        steps = self.training.local_steps
+        if isinstance(steps, dict):
+            steps = steps[self.hospital]
+        return fedpd.Rule(
+            self.training.step_size or DEFAULT_RULE.step_size,
+            self.training.penalty or DEFAULT_RULE.penalty,
+            steps or DEFAULT_RULE.local_steps,
+        )
+
+    @property
+    def share(self) -> float:
+        return self.census.share(self.objective.rows, self.training)
+
+    @cached_property
+    def _averaging(self) -> Averaging:
+        return Averaging([self.objective.initial().size])
+
+    def start(self, before: Progress) -> Progress:
+        return self._averaging.start(before)
+
+    def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
+        rule = self.rule
+        if own:
+            before = fedpd.recentre(_state(own), centre, rule.penalty)
+        else:
+            before = fedpd.start(self.objective.initial() if centre is None else centre)
+        local_round = fedpd.local_round
+        if self.training.algorithm == "fedavg":
+            local_round = fedpd.fedavg_round
+        after = local_round(before, self._gradient(round_), rule)
+        # Dividing the movement by the step makes it a gradient, so that tiny steps do not pass
+        # for convergence.
+        stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
+        apart = _squared(after.primal - after.centre)
+        moved = _squared(after.primal - before.primal) / stride**2
+        figures = np.array([self.objective.loss(before.centre), apart + moved])
+        return {"primal": after.primal, "dual": after.dual, "figures": figures}
+
+    def candidate(self, own: Arrays, progress: Progress) -> Values:
+        z = fedpd.candidate(_state(own), self.rule.penalty)
+        return self._averaging.seal(z, self.share, own["figures"], progress.notes)
+
+    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
+        mean = self._averaging.open(total, notes, all_fresh)
+        loss, squared = mean.figures
+        progress, tolerance = mean.progress, self.training.tolerance
+        step = 2.0 ** progress.notes["scales"][0] / narrow_steps(paired=False)
+        if not self._averaging.is_wide and not total.paired and 0 < tolerance < step:
+            raise StudyError(
+                "a value in a hospital's update is too large to be summed to within "
+                "training.tolerance: training is diverging, or the parameters need rescaling"
+            )
+        return replace(progress, loss=loss, distance=math.sqrt(squared))
+
+    def _gradient(self, round_: int) -> fedpd.Gradient:
+        size, rows = self.training.batch_size, self.objective.rows
+        if size is None or size >= rows:
+            return self.objective.gradient
+        # The same round draws the same batches, however often it is asked for.
+        hospital = zlib.crc32(self.hospital.encode())
+        draws = np.random.default_rng([self.training.seed, hospital, round_])
+        return lambda x: self.objective.gradient(x, draws.choice(rows, size, replace=False))
+
+
+def _state(own: Arrays) -> fedpd.State:
+    """The centre is not saved, as the next round begins by replacing it."""
+    return fedpd.State(own["primal"], own["dual"], centre=own["primal"])
+
+
+def _squared(vector: Vector) -> float:
+    return float(np.dot(vector, vector))

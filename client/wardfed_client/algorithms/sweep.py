@@ -1,0 +1,46 @@
+"""Inverts a curvature matrix, and finds the columns that depend on others.
+
+The sweep operator (Goodnight, 1979) needs only elementwise arithmetic. Unlike LAPACK's, its result
+does not depend on the processor, so hospitals that open one total reach one centre, bit for bit.
+"""
+
+from dataclasses import dataclass
+from math import fsum
+
+import numpy as np
+
+from wardfed_common.crypto.fixed_point import Vector
+
+_SMALLEST_PIVOT = 1e-10  # of the largest diagonal entry
+_NO_CURVATURE = 1e-14
+
+
+@dataclass(frozen=True)
+class Swept:
+    inverse: Vector
+    """Zero in the rows and columns of dependent columns."""
+    flat: Vector | None
+    """A direction without curvature, if there is one."""
+
+
+def sweep(matrix: Vector) -> Swept:
+    a = matrix.copy()
+    floor = max(_SMALLEST_PIVOT * a.diagonal().max(), _NO_CURVATURE)
+    swept = np.zeros(len(a), dtype=bool)
+    flat = None
+    for k in range(len(a)):
+        pivot, column = a[k, k], a[:, k].copy()
+        if pivot > floor:
+            a -= np.outer(column, column / pivot)
+            a[k, :] = a[:, k] = column / pivot
+            a[k, k] = -1 / pivot
+            swept[k] = True
+        elif flat is None:
+            flat = -column * swept
+            flat[k] = 1.0
+    return Swept(-a * np.outer(swept, swept), flat)
+
+
+def times(matrix: Vector, vector: Vector) -> Vector:
+    """`matrix @ vector`, correctly rounded and so the same on every machine."""
+    return np.array([fsum(row) for row in (matrix * vector).tolist()])

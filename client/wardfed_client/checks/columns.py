@@ -1,0 +1,49 @@
+"""A hospital's rows, as the comparisons see them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_common.crypto.fixed_point import Vector
+
+MOST_ROWS = 20_000  # more would sharpen no comparison
+FEWEST = 5  # patients behind any figure that is sealed
+
+
+@dataclass(frozen=True)
+class Columns:
+    keys: NDArray[np.uint64]
+    """A hash of each row."""
+    label: str
+    numbers: Mapping[str, Vector] = field(default_factory=dict)
+    levels: Mapping[str, tuple[Vector, Sequence[str]]] = field(default_factory=dict)
+    """The place of each row's level, and the levels' names."""
+    traits: Sequence[Vector] = ()
+    """More that may go with the label, and is not compared itself, such as parts of a picture."""
+    unfilled: Mapping[str, float] = field(default_factory=dict)
+    """The share of the eligible rows that lack each column."""
+    eligible: int = 0
+    rough: Sequence[str] = ()
+    """Numbers that may well be a few times larger at one hospital, such as a picture's values."""
+
+    def sample(self, patients: NDArray[np.uint64]) -> "Columns":
+        """One row of each patient, or of enough of them, whatever the order of the file."""
+        order = np.argsort(self.keys)
+        rows = order[np.sort(np.unique(patients[order], return_index=True)[1])[:MOST_ROWS]]
+        return replace(
+            self,
+            numbers={name: values[rows] for name, values in self.numbers.items()},
+            levels={name: (places[rows], names) for name, (places, names) in self.levels.items()},
+            traits=[values[rows] for values in self.traits],
+        )
+
+
+@dataclass(frozen=True)
+class Finding:
+    column: str
+    fault: str
+    """For everyone. It reads after the column's name, and holds no figure."""
+    figures: str
+    """For this hospital's log alone."""

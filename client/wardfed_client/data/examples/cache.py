@@ -1,0 +1,104 @@
+"""Examples at the network's size. They stay in memory if they fit, and are read again if not."""
+
+import hashlib
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wardfed_client.data.examples.form import Form, Indices, Pixels, conformed
+from wardfed_client.data.examples.prepare import sized
+from wardfed_client.data.examples.reading import Examples
+from wardfed_client.settings.sections import Data
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+
+LARGEST_CACHE = 256 << 20
+
+
+@dataclass(frozen=True)
+class Store:
+    examples: Examples
+    form: Form
+    data: Data
+    cache: Pixels | None = None
+
+    def take(self, indices: Indices) -> torch.Tensor:
+        if self.cache is not None:
+            return torch.from_numpy(self.cache[indices])
+        read = self.examples.read
+        values = (conformed(read(i), self.form, self.data, self.examples.name(i)) for i in indices)
+        return torch.from_numpy(np.stack([_sized(each, self.form, self.data) for each in values]))
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What one pass over the examples finds. Those that were not asked for have zeros."""
+
+    store: Store
+    used: Indices
+    """Those that were asked for, less any that lack a value."""
+    keys: NDArray[np.uint64]
+    moments: Vector
+    """Each example's mean and mean square, of each channel or numeric column."""
+
+
+def scan(
+    examples: Examples, indices: Indices, form: Form, data: Data, to_predict: bool = False
+) -> Scan:
+    """Reads everything once, so that a damaged file is named before the study starts."""
+    count = len(examples)
+    fits = 4 * count * prod(form.shape) <= LARGEST_CACHE
+    cache = np.zeros((count, *form.shape), np.float32) if fits else None
+    keys, moments = np.zeros(count, np.uint64), np.zeros((count, 2, scaled_columns(form, data)))
+    is_lacking, bridged = np.zeros(count, bool), 0
+    for index in indices.tolist():
+        example = examples.read(index)
+        digest = hashlib.sha256(np.ascontiguousarray(example.values).data)
+        digest.update(examples.labels[index].tobytes())
+        keys[index] = int.from_bytes(digest.digest()[:8])
+        values = _sized(conformed(example, form, data, examples.name(index)), form, data)
+        if np.isnan(values).any():
+            is_lacking[index] = True
+            continue
+        bridged += example.is_bridged
+        if cache is not None:
+            cache[index] = values
+        lines = values.T if form.kind == "table" else values.reshape(len(values), -1)
+        exact = lines[: moments.shape[2]].astype(np.float64)
+        moments[index] = exact.mean(axis=1), np.square(exact).mean(axis=1)
+    if bridged:
+        log.info(f"{bridged:,} signals have short gaps, which are bridged")
+    if len(lacking := np.flatnonzero(is_lacking)):
+        _leave_out(examples, lacking, len(indices), data, to_predict)
+    return Scan(Store(examples, form, data, cache), indices[~is_lacking[indices]], keys, moments)
+
+
+def _leave_out(
+    examples: Examples, lacking: Indices, among: int, data: Data, to_predict: bool
+) -> None:
+    first, what = examples.name(lacking[0]), "rows" if examples.kind == "table" else examples.kind
+    share = f"{len(lacking):,} of {among:,} {what} lack a value"
+    if to_predict:
+        log.warning(f"{share}: no prediction. The first is {first}")
+    elif data.missing == "drop" and len(lacking) < among:
+        log.info(f"{share}, and are left out. The first is {first}")
+    else:
+        gap = ", in a gap too long to bridge" * (examples.kind == "signals")
+        drop = ', or agree on missing = "drop" under [data]' * (len(lacking) < among)
+        raise WardfedError(f"{first} holds a missing value{gap}, and {share}. Mend them{drop}")
+
+
+def scaled_columns(form: Form, data: Data) -> int:
+    if data.scaling == "each":
+        return 0
+    return len(data.numeric) if form.kind == "table" else form.channels
+
+
+def _sized(values: Pixels, form: Form, data: Data) -> Pixels:
+    if values.shape == form.shape and not data.window:
+        return values
+    return sized(torch.tensor(values)[None], form, data)[0].numpy()

@@ -1,0 +1,41 @@
+"""A network's examples as columns, for the comparisons between hospitals."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from wardfed_client.checks.columns import Columns
+from wardfed_client.contract import Keys
+from wardfed_client.data.examples.cache import Scan
+from wardfed_client.data.examples.form import Indices
+from wardfed_client.data.repeats import first_rows
+from wardfed_client.data.tables.rows import columns_of
+
+_MOST_EXAMPLES = 2000
+_CELLS = {"images": (4, 3), "signals": (1, 12)}
+_BATCH = 50
+
+
+def example_columns(found: Scan, used: Indices, patients: Keys) -> Columns:
+    """A picture or signal stands for its size, and for the level and spread in a dozen cells."""
+    store, keys = found.store, found.keys[used]
+    data, label = store.data, store.data.label or "label"
+    if table := store.examples.table:
+        return columns_of(table.at(used), data, keys).sample(patients)
+    order = np.argsort(keys)
+    chosen = used[order[first_rows(patients[order])][:_MOST_EXAMPLES]]
+    cells, sizes = [], []
+    for start in range(0, len(chosen), _BATCH):
+        x = store.take(chosen[start : start + _BATCH])
+        sizes.append(x.flatten(1).square().mean(1).sqrt())
+        x = functional.layer_norm(x, x.shape[1:]).mean(1).view(len(x), 1, -1, x.shape[-1])
+        both = functional.adaptive_avg_pool2d(torch.cat([x, x * x], 1), _CELLS[store.form.kind])
+        cells.append(both.flatten(1))
+    numbers = {} if data.scaling == "each" else {"values": torch.cat(sizes).double().numpy()}
+    traits, labels = [*torch.cat(cells).double().numpy().T], store.examples.labels[chosen]
+    columns = Columns(keys, label, numbers, traits=traits, rough=[*numbers])
+    if data.classes:
+        return replace(columns, levels={label: (labels, [*data.classes])})
+    return replace(columns, numbers={**numbers, label: labels})

@@ -1,0 +1,126 @@
+"""Finds what a path holds: an .npz, a table, or files with their labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from wardfed_client.data.examples.sorting import is_example, sort_files
+from wardfed_client.data.tables.files import LABELLED, PARQUET, TEXT, WORKBOOKS, Table
+from wardfed_client.settings.sections import folded
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+from wardfed_common.names import quoted
+
+TABLES = (*TEXT, *WORKBOOKS, *PARQUET, *LABELLED)
+LABEL = "label"
+
+
+def locate(path: Path) -> tuple[Path | None, list[Path]]:
+    """The .npz or table at a path, if there is one, and the images or records under it, sorted."""
+    if not path.exists():
+        raise WardfedError(f"cannot read {path}: there is no such file or folder")
+    if not path.is_dir():
+        return (None, [path]) if is_example(path) else (path, [])
+    under = sort_files(path)
+    files, rest = under.examples, sorted(under.unread + under.aside)
+    beside = [f for f in rest if f.parent == path and f.is_file() and f.name[0] not in ".~"]
+    found = [file for file in beside if file.suffix.lower() in (".npz", *TABLES)]
+    # Beside other data, a text file is a read-me or a list of checksums.
+    found = [f for f in found if f.suffix.lower() != ".txt" or not (files or len(found) > 1)]
+    unread = [file for file in under.unread if file not in found]
+    if found and found[0].suffix.lower() == ".npz":
+        found += (files + unread)[:1]
+    if len(found) > 1:
+        raise WardfedError(
+            f"{path} holds {' and '.join(file.name for file in found[:3])}: name the one to read"
+        )
+    if unread and not (found and files):  # a list of files says itself which are examples
+        raise WardfedError(
+            f"{unread[0]} is not PNG, JPEG, TIFF, BMP, DICOM or part of a WFDB record (files like "
+            f"it: {len(unread):,}). Convert those that are examples, and move the rest out of "
+            f"{path}, or name the files to use in a table"
+        )
+    if not found and not files:
+        raise WardfedError(f"{path} holds no .npz, table, image, DICOM file or WFDB record")
+    _count([file for file in rest if file not in found])
+    return (found[0] if found else None), files
+
+
+def files_under(folder: Path) -> list[Path]:
+    under = sort_files(folder)
+    _count(under.unread)
+    return under.examples
+
+
+def _count(others: Sequence[Path]) -> None:
+    if others:
+        kinds = Counter(file.suffix.lower() or "no suffix" for file in others).most_common(6)
+        log.info(
+            f"{len(others):,} files are not read as examples, such as {others[0]} ("
+            f"{', '.join(f'{kind}: {count:,}' for kind, count in kinds)})"
+        )
+
+
+def class_folders(folder: Path, files: Sequence[Path]) -> list[str]:
+    """Each file's label: the name of the topmost folder that it is in."""
+    if loose := [file for file in files if folder in (file, file.parent)]:
+        raise WardfedError(
+            f"{loose[0]} has no label: put each file in a folder named after its class, or add "
+            "a table of files and labels"
+        )
+    return [file.relative_to(folder).parts[0] for file in files]
+
+
+def column_named(table: Table, name: str) -> str | None:
+    return next((column for column in table.cells.columns if folded(column) == folded(name)), None)
+
+
+def column_of(table: Table, name: str) -> str:
+    if (column := column_named(table, name)) is None:
+        some = quoted(table.cells.columns, 8)
+        raise WardfedError(f"{table.path} has no column {name!r}. Its columns start with {some}")
+    return column
+
+
+def texts_of(table: Table, name: str) -> list[str]:
+    return [cell.strip() for cell in table.cells[column_of(table, name)].cast(str).fill_null("")]
+
+
+def named_files(table: Table, column: str, files: Sequence[Path]) -> list[Path]:
+    """The file of each row, named by its path from the table or by itself, with any suffix.
+
+    A name with no exact match may take a file that no other row has, if they are `_alike`.
+    """
+    folder, texts = table.path.parent, texts_of(table, column)
+    known: dict[str, set[Path]] = defaultdict(set)
+    for file in files:
+        within = file.relative_to(folder)
+        for name in map(str, (within, within.with_suffix(""), file.name, file.stem)):
+            known[name].add(file)
+
+    def exactly(path: Path) -> set[Path]:
+        matches = known.get(str(path), set())
+        is_path = folder / path in matches or (not matches and _is_elsewhere(folder / path))
+        return {folder / path} if is_path else matches
+
+    paths = [Path(text.replace("\\", "/")) for text in texts]
+    found = [*map(exactly, paths)]
+    if not all(found):
+        taken, spare = set().union(*found), defaultdict[str, set[Path]](set)
+        for name, matches in known.items():
+            spare[_alike(name)] |= matches - taken
+        found = [each or spare[_alike(str(path))] for each, path in zip(found, paths, strict=True)]
+    for row, text, matches in zip(table.rows, texts, found, strict=True):
+        if len(matches) != 1:
+            problem = f"{len(matches)} files: give its path" if matches else "no image or record"
+            raise WardfedError(f"{table.path}, row {row}: {text!r} names {problem}")
+    return [file for (file,) in found]
+
+
+def _alike(name: str) -> str:
+    """Windows ignores letter case, and Excel turns 007 into 7."""
+    return name.lstrip("0").zfill(1) if name.isdecimal() else folded(name)
+
+
+def _is_elsewhere(file: Path) -> bool:
+    return file.is_file() and bool(is_example(file))

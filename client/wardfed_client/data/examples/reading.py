@@ -1,0 +1,286 @@
+"""A data set as examples that are read on demand, with their labels and patients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import nan
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from wardfed_client.data.examples import arrays, listing
+from wardfed_client.data.examples.form import NOBODY, Example, Identifiers, Indices, Kind
+from wardfed_client.data.examples.gaps import bridged
+from wardfed_client.data.examples.labels import are_classes, labels_from, labels_in
+from wardfed_client.data.examples.listing import LABEL, column_named, texts_of
+from wardfed_client.data.examples.signal_table import FIRST_COLUMN, signals_in, whole_table
+from wardfed_client.data.examples.sorting import is_record
+from wardfed_client.data.tables.files import Table, read_table
+from wardfed_client.data.tables.own_names import OwnNames, read_own_names
+from wardfed_client.data.tables.rows import Rows, read_features, read_rows
+from wardfed_client.settings.sections import Data, folded_code
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+
+MOST_EXAMPLES = 10_000_000
+
+Purpose = Literal["train", "evaluate", "predict"]
+
+
+@dataclass(frozen=True)
+class Examples:
+    kind: Kind
+    read: Callable[[int], Example]
+    name: Callable[[int], str]
+    """For messages."""
+    labels: Vector
+    """The place of each class in the study's list, or a number; NaN where there is none."""
+    patients: Sequence[str] = ()
+    """As folded codes, so that P1 and p1, or 007 and 7, are one."""
+    files: Sequence[Path] = ()
+    identifiers: Callable[[int], Identifiers] = lambda index: NOBODY
+    classes_in: Path | None = None
+    """The folder of class folders, if that is where the files are."""
+    validation_from: int = MOST_EXAMPLES
+    """The examples from here on are the file's own validation set."""
+    table: Rows | None = None
+    """Where the examples are a table's rows."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class _Request:
+    data: Data
+    own: OwnNames
+    purpose: Purpose
+    samples: int
+    is_format_1: bool
+    private: bool
+
+    def column(self, name: str) -> str:
+        return self.own.names.get(name, name)
+
+    @property
+    def patient(self) -> str | None:
+        return self.data.patient if self.purpose == "train" else None
+
+    @property
+    def header(self) -> Sequence[str] | None:
+        """For a file that has none."""
+        return self.own.columns or [*map(self.column, self.data.columns or ())] or None
+
+
+def read_examples(
+    path: Path,
+    data: Data,
+    columns: Path | None,
+    purpose: Purpose,
+    samples: int = 0,
+    is_format_1: bool = False,
+    *,
+    private: bool = False,
+) -> Examples:
+    """`samples`, the length of its signals, and `is_format_1` are of a saved model."""
+    data = data.model_copy(update={"label": data.label or LABEL})
+    request = _Request(data, read_own_names(columns, data), purpose, samples, is_format_1, private)
+    if data.features:
+        examples = _from_features(path, columns, request)
+    else:
+        index, files = listing.locate(path)
+        if index is None:
+            examples = _from_folders(path, files, request)
+        elif index.suffix.lower() == ".npz":
+            examples = _from_arrays(index, request)
+        else:
+            examples = _from_table(index, files, request)
+    if not 0 < len(examples) <= MOST_EXAMPLES:
+        raise WardfedError(f"{path} has {len(examples):,} examples, not 1 to {MOST_EXAMPLES:,}")
+    if examples.kind == "signals" and not examples.files:
+        read, rate = examples.read, data.sampling_rate or 0
+        examples = replace(examples, read=lambda index: _with_bridges(read(index), rate))
+    examples = replace(examples, patients=[*map(cache(folded_code), examples.patients)])
+    if "" in examples.patients:
+        raise WardfedError(f"{examples.name(examples.patients.index(''))} has no {data.patient}")
+    return examples
+
+
+def labelled(examples: Examples, data: Data) -> Indices:
+    missing = np.isnan(examples.labels)
+    if missing.all() or (missing.any() and data.missing == "refuse"):
+        raise WardfedError(
+            f"{examples.name(int(missing.argmax()))} has no label, and {missing.sum():,} of "
+            f'{len(missing):,} lack one. Complete them, or agree on missing = "drop" under [data]'
+        )
+    if missing.any():
+        log.info(f"{missing.sum():,} examples have no label, and are left out")
+    return np.flatnonzero(~missing)
+
+
+def _with_bridges(signal: Example, rate: int) -> Example:
+    if not np.isnan(signal.values).any():
+        return signal
+    leads, had_gaps = zip(*(bridged(lead, rate) for lead in signal.values), strict=True)
+    return Example(np.stack(leads), is_bridged=any(had_gaps))
+
+
+def _from_arrays(path: Path, request: _Request) -> Examples:
+    keys = arrays.keys_of(path)
+    prefixes: tuple[str, ...] = ("", "train_", "val_")
+    if request.purpose != "train":
+        there = (
+            p for p in ("", "test_", "val_", "train_") if {p + "images", p + "signals"} & {*keys}
+        )
+        prefixes = (next(there, ""),)
+    found = arrays.read_parts(path, prefixes)
+    first = next(iter(found.values()))
+    parts = [first, found["val_"]] if "val_" in found and first.prefix != "val_" else [first]
+    if first.prefix and request.purpose != "train":
+        log.info(f"using {first.prefix}{first.kind} of {path}")
+    count = len(first.values)
+
+    def name(index: int) -> str:
+        part, place = (first, index) if index < count else (parts[1], index - count)
+        return f"{path}, {part.prefix}{part.kind}[{place}]"
+
+    def read(index: int) -> Example:
+        return first.example(index) if index < count else parts[1].example(index - count)
+
+    def texts(key: str) -> list[str]:
+        return [text for part in parts for text in part.texts(key)]
+
+    labels = np.full(count, nan)
+    if request.purpose != "predict":
+        key = request.column(request.data.label)
+        key = key if arrays.key_named(path, first.prefix + key) else "labels"
+        labels = labels_from(texts(key), name, request.data, request.own)
+    patients = texts(request.column(request.patient)) if request.patient else []
+    return Examples(first.kind, read, name, labels, patients, validation_from=count)
+
+
+def _from_folders(folder: Path, files: Sequence[Path], request: _Request) -> Examples:
+    if request.patient:
+        raise WardfedError(
+            f"data.patient needs a table of files in {folder}, with that column. Without the "
+            "setting, files are grouped by their DICOM headers or their folders"
+        )
+    examples = replace(_from_files(files, request), classes_in=folder)
+    if request.purpose == "predict":
+        return examples
+    names = listing.class_folders(folder, files)
+    return replace(examples, labels=labels_from(names, examples.name, request.data, request.own))
+
+
+def _from_files(files: Sequence[Path], request: _Request) -> Examples:
+    are_records = {*map(is_record, files)}
+    if len(are_records) > 1:
+        raise WardfedError(f"there are both images and WFDB records, from {files[0]} on")
+    reader: Callable[[Path], Example]
+    if True in are_records:
+        from wardfed_client.data.examples.wfdb_records import read_record
+
+        reader = partial(read_record, data=request.data, is_format_1=request.is_format_1)
+    else:
+        from wardfed_client.data.examples import format_1, pictures
+
+        reader = format_1.picture_reader() if request.is_format_1 else pictures.read_picture
+    seen: list[Identifiers | None] = [None] * len(files)  # so that no header is parsed twice
+
+    def read(index: int) -> Example:
+        example = reader(files[index])
+        seen[index] = example.identifiers
+        return example
+
+    return Examples(
+        "signals" if True in are_records else "images",
+        read,
+        lambda index: str(files[index]),
+        np.full(len(files), nan),
+        files=files,
+        identifiers=lambda index: seen[index] or read(index).identifiers,
+    )
+
+
+def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Examples:
+    """A table either lists files, or has a signal in each row."""
+    data, own, column = request.data, request.own, request.column
+    is_labelled, label = request.purpose != "predict", column(data.label)
+    table, has_header = _open(path, files, request)
+    if column_named(table, column(data.file)):
+        files = files or listing.files_under(path.parent)
+        named = listing.named_files(table, column(data.file), files)
+        if unnamed := len(set(files) - set(named)):
+            log.info(f"{unnamed:,} files are not in {path}, and are left out")
+        examples = _from_files(named, request)
+    else:
+        if not has_header and (is_labelled or _starts_with_labels(table, request)):
+            label = FIRST_COLUMN
+        signals = signals_in(table, [label, column(data.patient or label)], own.decimal)
+        examples = Examples(
+            "signals",
+            lambda index: Example(signals[index]),
+            lambda index: f"{path}, row {table.rows[index]}",
+            np.full(len(signals), nan),
+        )
+    if is_labelled:
+        examples = replace(examples, labels=labels_in(table, label, data, own))
+        _check_one_label_each(examples, table)
+    if request.patient:
+        examples = replace(examples, patients=texts_of(table, column(request.patient)))
+    return examples
+
+
+def _open(path: Path, files: Sequence[Path], request: _Request) -> tuple[Table, bool]:
+    """A list of files is found by the study's names, whatever stands above or beside them."""
+    data, header = request.data, request.header
+    label = data.label if request.purpose != "predict" else None
+    names = [*map(request.column, filter(None, [data.file, label, request.patient]))]
+    own, private, wanted = request.own, request.private, dict(zip(names, names, strict=True))
+    try:
+        return read_table(path, wanted, header, own=own, private=private), True
+    except WardfedError:
+        if files:
+            raise
+        table, has_header = whole_table(
+            path, request.column(data.label), header, own=own, private=private
+        )
+        if column_named(table, names[0]):
+            raise
+        return table, has_header
+
+
+def _starts_with_labels(table: Table, request: _Request) -> bool:
+    """Of signals to predict, with no header. Where the model cuts or pads, width says nothing."""
+    if request.data.size and request.data.classes:
+        return are_classes(texts_of(table, FIRST_COLUMN), request.data, request.own)
+    return table.cells.width != request.samples
+
+
+def _check_one_label_each(examples: Examples, table: Table) -> None:
+    firsts: dict[Path, int] = {}
+    for index, file in enumerate(examples.files):
+        first = firsts.setdefault(file, index)
+        if abs(examples.labels[first] - examples.labels[index]) > 0:
+            raise WardfedError(
+                f"{table.path}: rows {table.rows[first]} and {table.rows[index]} give {file} "
+                "different labels. Keep one: several labels to an example need a custom model"
+            )
+
+
+def _from_features(path: Path, columns: Path | None, request: _Request) -> Examples:
+    data, table = request.data, None
+    if request.purpose != "predict":
+        training = request.purpose == "train"
+        table = read_rows(path, data, "mlp", columns, training=training, private=request.private)
+    values = table.columns if table else read_features(path, data, columns)
+    rows = np.stack([values[name] for name in data.features], axis=1, dtype=np.float32)
+    return Examples(
+        "table",
+        lambda index: Example(rows[index][None]),
+        lambda index: f"{path}, usable row {index + 1}",
+        values.get(data.label, np.full(len(rows), nan)),
+        table=table,
+    )

@@ -1,0 +1,43 @@
+"""Patients who have several rows or examples. Every threshold counts patients, and not those."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.contract import Keys
+from wardfed_common.crypto.fixed_point import Vector
+
+_MOST_DOUBLINGS = 32
+
+
+def repeated(patients: Keys) -> int:
+    """How many of these rows are not their patient's first."""
+    return len(patients) - len(np.unique(patients))
+
+
+def sums(patients: Keys, held: NDArray[np.bool_]) -> dict[str, Vector]:
+    """All zeros where each patient has one row."""
+    most = int(np.unique(patients, return_counts=True)[1].max(initial=1))
+    return {
+        "repeats": np.array([repeated(patients), repeated(patients[held])], float),
+        "doublings": (np.arange(_MOST_DOUBLINGS) < (most - 1).bit_length()).astype(float),
+    }
+
+
+def smallest_rows(total: Blocks, smallest_count: int) -> int:
+    """So many rows are sure to be of `smallest_count` patients or more."""
+    return smallest_count << int(np.count_nonzero(total.get("doublings", ())))
+
+
+def first_rows(patients: Keys) -> NDArray[np.bool_]:
+    is_first = np.zeros(len(patients), bool)
+    is_first[np.unique(patients, return_index=True)[1]] = True
+    return is_first
+
+
+def by_least_row(keys: Keys, patients: Keys) -> Keys:
+    """For each row, the least key among its patient's rows."""
+    _, patient = np.unique(patients, return_inverse=True)
+    least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(least, patient, keys)
+    return least[patient]

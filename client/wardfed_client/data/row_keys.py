@@ -1,0 +1,39 @@
+"""A key for each row that follows from its values alone, and the holdout that follows from it."""
+
+import hashlib
+
+import numpy as np
+
+from wardfed_client.contract import Keys
+from wardfed_client.data.tables.rows import Mask, Rows
+from wardfed_client.privacy.row_record import copy_numbers
+
+_BLOCK = 1 << 15  # rows that stay in the processor's cache
+
+
+def row_keys(rows: Rows) -> Keys:
+    """Patients with equal values are numbered, so that they do not all share one fate."""
+    keys = np.zeros(len(rows), dtype=np.uint64)
+    columns = [rows.columns[name] for name in sorted(rows.columns)]
+    for start in range(0, len(rows), _BLOCK):
+        block = keys[start : start + _BLOCK]
+        for values in columns:
+            block ^= (values[start : start + _BLOCK] + 0.0).view(np.uint64)  # −0 becomes 0
+            _mix(block)
+    return _mix(keys + copy_numbers(keys))
+
+
+def held_out(keys: Keys, share: float, seed: int, hospital: str) -> Mask:
+    salt = int.from_bytes(hashlib.sha256(f"{seed}/{hospital}".encode()).digest()[:8])
+    return _mix(keys ^ np.uint64(salt)) < np.uint64(int(share * 2**64))
+
+
+def _mix(keys: Keys) -> Keys:
+    """SplitMix64's step, in place."""
+    keys += np.uint64(0x9E3779B97F4A7C15)
+    keys ^= keys >> np.uint64(30)
+    keys *= np.uint64(0xBF58476D1CE4E5B9)
+    keys ^= keys >> np.uint64(27)
+    keys *= np.uint64(0x94D049BB133111EB)
+    keys ^= keys >> np.uint64(31)
+    return keys

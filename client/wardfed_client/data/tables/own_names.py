@@ -1,0 +1,67 @@
+"""A hospital's columns file: how its own table differs from the study's wording."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from wardfed_client.settings.sections import EVERY_COLUMN, Codes, Data, Numbers, folded
+from wardfed_common.config import Settings, read_settings
+from wardfed_common.errors import WardfedError
+
+
+class OwnNames(Settings):
+    """Every key is the study's name for a column or level; every value is the hospital's."""
+
+    columns: tuple[str, ...] | None = None
+    """The names of a file with no header, in order."""
+    names: dict[str, str] = Field(default_factory=dict)
+    levels: dict[str, dict[str, Codes]] = Field(default_factory=dict)
+    missing_codes: dict[str, Codes] = Field(default_factory=dict)
+    measured: dict[str, Numbers] = Field(default_factory=dict)
+    patient: str | None = None
+    """As `data.patient`, where the study does not say."""
+    decimal: Literal[".", ","] | None = None
+    leading_zeros: Literal["keep", "ignore"] | None = None
+    encoding: str | None = None
+    row_names: bool | None = None
+    short_rows: Literal["refuse", "pad"] = "refuse"
+    sheet: str | None = None
+    hidden_rows: Literal["use", "skip"] | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError('must be a name such as "windows-1251" or "shift_jis"') from None
+        return encoding
+
+
+def read_own_names(path: Path | None, data: Data) -> OwnNames:
+    """With its keys spelt as the study spells them."""
+    if path is None:
+        return OwnNames()
+    own = read_settings(path, OwnNames)
+    known = (*(condition.column for condition in data.keep), *data.used, EVERY_COLUMN)
+    known += (data.file, *filter(None, [data.patient]))
+    spelling = {folded(column): column for column in known}
+    for column in (*own.names, *own.levels, *own.missing_codes, *own.measured):
+        if folded(column) not in spelling:
+            raise WardfedError(
+                f"{path}: the study has no column {column!r}. The study's name goes on the left "
+                "of '=', and this hospital's on the right"
+            )
+    for column in own.levels:
+        if (name := spelling[folded(column)]) in data.used and name not in data.levels:
+            raise WardfedError(
+                f"{path}: the study reads {name!r} as a number, so levels cannot recode it. Write "
+                "the study's numbers in the file"
+            )
+    return own.model_copy(
+        update={
+            part: {spelling[folded(column)]: value for column, value in getattr(own, part).items()}
+            for part in ("names", "levels", "missing_codes", "measured")
+        }
+    )

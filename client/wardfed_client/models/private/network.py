@@ -1,0 +1,197 @@
+"""`mlp` and `cnn` under [privacy]: examples by patient, scaled by nothing that the data gives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.data.examples.form import Indices
+from wardfed_client.data.examples.patients import patients_of
+from wardfed_client.data.examples.prepare import Scaling
+from wardfed_client.data.tables.rows import Mask
+from wardfed_client.models.private.dp_sgd import Patients, PrivateSteps
+from wardfed_client.models.private.report import write_report
+from wardfed_client.models.private.scoring import Score, score_of, score_sums
+from wardfed_client.networks import set_up
+from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
+from wardfed_client.networks.model_file import Description, write_model
+from wardfed_client.networks.scoring import outputs_of
+from wardfed_client.networks.weights import Weights, digest_of
+from wardfed_client.privacy.checks import agreement_sums
+from wardfed_client.privacy.noise import Noise
+from wardfed_client.settings.privacy import Bounds, numbers_of
+from wardfed_client.settings.sections import Data
+from wardfed_common.crypto.fixed_point import Vector
+
+_SMALLEST_BATCH = 16  # a smaller hospital takes shorter steps, or its noise would carry it away
+_DEVIATIONS = 4  # that public bounds are taken to span
+
+Once = Callable[[str, Callable[[], Vector]], Vector]
+"""Makes the release of this name, unless it has been saved."""
+
+
+@dataclass(frozen=True)
+class PrivateExamples:
+    plain: BuiltIn
+    noise: Noise
+    patient: NDArray[np.intp]
+    """A number for the patient of each example in use."""
+    once: Once
+
+    smallest_change = 1
+
+    @cached_property
+    def noisy_count(self) -> int:
+        """Of the patients that it trains on. It gives the hospital's share and its step."""
+
+        def counted() -> Vector:
+            patients = len(self.patients(~self.plain.is_held).sizes)
+            return self.noise.added("count", 0, np.array([float(patients)]))
+
+        least = _SMALLEST_BATCH / self.noise.schedule["gradients"].rate
+        return round(max(self.once("count", counted).item(), least)) if self.plain.found else 1
+
+    @property
+    def row_keys(self) -> NDArray[np.uint64]:
+        return self.plain.row_keys
+
+    @property
+    def width(self) -> int:
+        return self.plain.width
+
+    def only(self, keep: Mask) -> None:
+        return None
+
+    def patients(self, among: Mask) -> Patients:
+        order = np.argsort(self.patient[among], kind="stable")
+        sizes = np.unique(self.patient[among], return_counts=True)[1]
+        return Patients(self.plain.used[among][order], sizes)
+
+    def statistics(self) -> Vector:
+        assert self.plain.found, "an analyst seals nothing"
+        form, columns = self.plain.found.store.form, len(self.plain.data.numeric)
+        digest, rows = digest_of(self.plain.module(form)), (self.noisy_count, 0)
+        return set_up.statistics(form, digest, rows, np.zeros((2, 0)), np.zeros(2), columns)
+
+    def usual(self, census: Census) -> Bounds:
+        assert self.plain.site.study.privacy
+        return self.plain.site.study.privacy.bounds
+
+    @property
+    def numbers(self) -> Mapping[str, Vector]:
+        assert self.plain.found, "an analyst seals nothing"
+        examples, first = self.plain.found.store.examples, self.first_examples
+        label = {self.plain.data.label or "label": examples.labels[first]}
+        return examples.table.at(first).columns if examples.table else label
+
+    @property
+    def first_examples(self) -> Indices:
+        return self.plain.used[np.unique(self.patient, return_index=True)[1]]
+
+    def problem(self, census: Census) -> "PrivateNetwork":
+        return PrivateNetwork(self, census, set_up.totals_of(census, len(self.plain.data.numeric)))
+
+
+@dataclass(frozen=True)
+class PrivateNetwork:
+    cohort: PrivateExamples
+    census: Census
+    totals: set_up.Totals
+
+    @cached_property
+    def method(self) -> PrivateSteps:
+        cohort, plain, site = self.cohort, self.cohort.plain, self.cohort.plain.site
+        store = plain.found.store if plain.found else None
+        network = network_of(plain.first_module(self.totals), self._data, store, self._scaling)
+        counted = replace(self.census, rows=self.totals.training_rows)
+        return PrivateSteps(
+            network,
+            Weights(network.module),
+            cohort.patients(~plain.is_held),
+            site.study,
+            site.name,
+            cohort.noise,
+            cohort.noisy_count,
+            counted.share(cohort.noisy_count, site.study.training),
+        )
+
+    def evaluation(self, progress: Progress) -> Vector:
+        """Of one example of each patient."""
+        noise, network = self.cohort.noise, self.method.network
+        patients = self.cohort.patients(self.cohort.plain.is_held | (not self._data.holdout))
+        self.method.load(progress.centre)
+        chosen = patients.examples[noise.batch("evaluation", 0, patients.sizes)]
+        outputs, truth = outputs_of(network, chosen)
+        eta = outputs[:, 1:] - outputs[:, :1] if network.classes else outputs
+        return noise.added("evaluation", 0, score_sums(eta.T, truth, len(network.classes)))
+
+    def agreement(self, progress: Progress) -> Vector:
+        network = self.method.network
+        self.method.load(progress.centre)
+        outputs, truth = outputs_of(network, self.cohort.first_examples)
+        if not network.classes:
+            return agreement_sums(outputs[:, 0], truth)
+        return agreement_sums(outputs.argmax(axis=1).astype(float), truth)
+
+    def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
+        score = self._score(evaluation)
+        return score.metrics() if score else {}
+
+    def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
+        study, network = self.method.study, self.method.network
+        description = Description(
+            kind=study.model.kind,
+            study=study.name,
+            converged=outcome.converged,
+            diverged=False,
+            rounds=outcome.rounds,
+            hospitals=outcome.hospitals,
+            classes=network.classes,
+            form=self.totals.form,
+            scaling=self._scaling,
+            data=self._data,
+            model=study.model,
+        )
+        self.method.load(progress.centre)
+        write_model(folder / "model", network.module, description)
+        score = None if outcome.evaluation is None else self._score(outcome.evaluation)
+        write_report(folder, study, outcome, score, [])
+
+    @property
+    def _data(self) -> Data:
+        """Without a window, each image or signal is standardised by itself."""
+        data = self.cohort.plain.data
+        return data if data.features or data.window else data.model_copy(update={"scaling": "each"})
+
+    @property
+    def _scaling(self) -> Scaling:
+        data, privacy = self._data, self.cohort.plain.site.study.privacy
+        assert privacy
+        bounds = [privacy.bounds[column] for column in numbers_of(data)]
+        label = (-_DEVIATIONS / 2, _DEVIATIONS / 2) if data.classes else bounds.pop()
+        if data.window and data.scaling != "each":
+            bounds = [data.window] * self.totals.form.channels
+        *means, label_mean = ((low + high) / 2 for low, high in (*bounds, label))
+        *spreads, label_spread = ((high - low) / _DEVIATIONS for low, high in (*bounds, label))
+        return Scaling(tuple(means), tuple(spreads), label_mean, label_spread)
+
+    def _score(self, evaluation: Vector) -> Score | None:
+        deviation = self.cohort.noise.deviation("evaluation", len(self.census.hospitals))
+        classes = len(self._data.classes or ())
+        return score_of(evaluation, deviation, classes, self._scaling.label_deviation)
+
+
+def read_network(site: Site, noise: Noise, once: Once) -> PrivateExamples:
+    plain = read_built_in(site)
+    if not plain.found:
+        return PrivateExamples(plain, noise, np.zeros(0, np.intp), once)
+    known = patients_of(plain.found.store.examples, plain.used, site)
+    firsts: dict[str, int] = {}
+    patient = [
+        firsts.setdefault(name, place) if name else place for place, name in enumerate(known)
+    ]
+    return PrivateExamples(plain, noise, np.array(patient, np.intp), once)

@@ -1,0 +1,161 @@
+"""The set-up sum: counts and moments, and the standardisation that they give.
+
+It has no products of a level with a number. Those would show the record of a level's only patient
+before anyone could know that the level is rare.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.data import repeats
+from wardfed_client.data.tables.rows import Columns, Mask, Rows
+from wardfed_client.models.regression.terms import Factor, Term
+from wardfed_client.settings.sections import Data, Model
+from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
+from wardfed_common.errors import WardfedError
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Patients by the level of one column, or by the levels of two that interact."""
+
+    key: str
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    def groups(self, columns: Columns) -> NDArray[np.intp]:
+        places = tuple(columns[column].astype(np.intp) for column in self.columns)
+        return np.ravel_multi_index(places, self.shape)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Fixed by the study's first set-up sum."""
+
+    mean: Vector
+    deviation: Vector
+    label_mean: float = 0.0
+    label_deviation: float = 1.0
+
+
+def groupings(data: Data, model: Model) -> Iterator[Grouping]:
+    levels = data.levels
+    pairs = [pair for pair in model.interactions if set(pair) <= set(levels)]
+    for columns in (*((column,) for column in levels), *pairs):
+        named = product(*([f"{c}={level}" for level in levels[c]] for c in columns))
+        key = "levels " + "\n".join(columns)
+        shape = tuple(len(levels[column]) for column in columns)
+        yield Grouping(key, tuple(" with ".join(names) for names in named), columns, shape)
+
+
+def summarise(rows: Rows, held: Mask, data: Data, model: Model) -> Blocks:
+    blocks: dict[str, Vector] = {
+        "rows": np.array([len(rows), held.sum(), rows.excluded, rows.dropped], dtype=float),
+        "missing": rows.missing,
+    }
+    for column in data.used:
+        if column not in data.levels:
+            blocks[f"moments {column}"] = moments(rows.columns[column])
+            if blocks[f"moments {column}"][1] >= WIDE_LIMIT:
+                raise WardfedError(
+                    f"the values of {column!r} are too large to be summed: their squares must "
+                    f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
+                )
+    for column in data.numeric:
+        masks = unusual(rows, column)
+        tally = [[np.count_nonzero(mask & among) for mask in masks] for among in (True, held)]
+        blocks[f"unusual {column}"] = np.array(tally, dtype=float)
+    for grouping in groupings(data, model):
+        groups, size = grouping.groups(rows.columns), len(grouping.names)
+        counts = [np.bincount(part, minlength=size) for part in (groups, groups[held])]
+        blocks[grouping.key] = np.array(counts, dtype=float)
+    return blocks | _repeats(rows, held, data, model)
+
+
+def _repeats(rows: Rows, held: Mask, data: Data, model: Model) -> dict[str, Vector]:
+    """A group's repeated rows are given only where it has so few patients that they matter.
+
+    Given everywhere, they would show every level of a hospital's only patient with two rows.
+    """
+    patients = np.zeros(0, np.uint64) if rows.patients is None else rows.patients
+    blocks = repeats.sums(patients, held[: len(patients)])
+    has_any, enough = blocks["repeats"][0] > 0, max(data.smallest_count, 2)
+
+    def among(group: Mask) -> int:
+        count = len(np.unique(patients[group]))
+        return int(group.sum()) - count if count < enough else 0
+
+    def add(key: str, size: int, groups: Iterable[Mask]) -> None:
+        found = [[among(group), among(group & held)] for group in groups] if has_any else []
+        blocks[f"repeats {key}"] = np.array(found or np.zeros((size, 2)), float).T
+
+    for column in data.numeric:
+        add(f"unusual {column}", 2, (rows.columns[column] != value for value in (0, 1)))
+    for grouping in groupings(data, model):
+        size = len(grouping.names)
+        add(grouping.key, size, (grouping.groups(rows.columns) == k for k in range(size)))
+    return blocks
+
+
+def patient_counts(total: Blocks, key: str) -> Vector:
+    """Of all rows and of the held-out ones, by group. Exact where they are few."""
+    return total[key] - total[f"repeats {key}"]
+
+
+def unusual(rows: Rows, column: str) -> tuple[Mask, Mask]:
+    """Rows that are not 0, and rows that are not 1: a number may be a rare level in disguise."""
+    return rows.columns[column] != 0, rows.columns[column] != 1
+
+
+def moments(values: Vector) -> Vector:
+    return np.array([values.sum(), np.square(values).sum()])
+
+
+def two_codes(sums: Vector, rows: float) -> Vector:
+    """From a column's `moments`, how many rows have each of two neighbouring whole numbers.
+
+    Those may be levels in disguise, such as 1 and 2. Empty if the column has any other value.
+    """
+    total, squares = sums
+    low = np.floor(total / rows)
+    upper = total - low * rows
+    # The sum of (x − low)(x − low − 1), which no whole number makes negative.
+    is_coded = upper % 1 == 0 and squares == (2 * low + 1) * total - low * (low + 1) * rows
+    return np.array([rows - upper, upper] if is_coded else [])
+
+
+def level_counts(total: Blocks, column: str) -> Vector:
+    return np.asarray(total[f"levels {column}"][0])
+
+
+def mean_and_variance(total: Blocks, column: str) -> tuple[float, float]:
+    mean, square = total[f"moments {column}"] / total["rows"][0]
+    return mean, max(0.0, square - mean * mean)
+
+
+def scaling(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) -> Scaling:
+    """An interaction is scaled as if its two columns were independent."""
+
+    def first_two(factor: Factor) -> tuple[float, float]:
+        if factor.level is None:
+            return mean_and_variance(total, factor.column)
+        share = level_counts(total, factor.column)[factor.level] / total["rows"][0]
+        return share, share * (1 - share)
+
+    means, variances = [], []
+    for term in terms:
+        (m, v), *others = map(first_two, term.factors)
+        for n, w in others:
+            m, v = m * n, v * w + v * n * n + w * m * m
+        means.append(m)
+        variances.append(v)
+    if model.kind != "linear":
+        return Scaling(np.array(means), np.sqrt(variances))
+    mean, variance = mean_and_variance(total, data.label)
+    return Scaling(np.array(means), np.sqrt(variances), mean, float(np.sqrt(variance)))

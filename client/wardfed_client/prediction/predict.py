@@ -1,0 +1,83 @@
+"""Applies a saved model to new data."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from wardfed_client.data.tables.rows import Columns, read_features
+from wardfed_client.models.regression.families.glm import log_probabilities
+from wardfed_client.models.regression.model_file import SavedModel, read_model
+from wardfed_client.models.regression.terms import terms_of
+from wardfed_client.networks import needing_torch
+from wardfed_client.results.predictions import class_predictions
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
+from wardfed_common.names import listed
+
+
+def predict(
+    model_dir: Path,
+    data: Path,
+    columns: Path | None = None,
+    hospital: str | None = None,
+    study: Path | None = None,
+) -> pl.DataFrame:
+    """A row for each row of `data`, empty where a value is missing.
+
+    `prediction` is a class, a value, an expected count, or a hazard ratio against the average
+    patient. `hospital` picks that hospital's own intercept, in a model that has them. `study`
+    names the factory of a custom network.
+    """
+    if is_network(model_dir):
+        with needing_torch():
+            from wardfed_client.networks.inference import predict_network
+
+            return predict_network(model_dir, data, columns, study)
+    saved = read_model(model_dir)
+    if not (saved.converged or saved.is_private):
+        log.warning("the study that made this model did not converge")
+    values = read_features(data, saved.data, columns)
+    incomplete = np.logical_or.reduce([np.isnan(column) for column in values.values()])
+    if incomplete.any():
+        log.warning("%s of %s rows lack a value: no prediction", incomplete.sum(), len(incomplete))
+    values = {name: np.where(incomplete, 0.0, column) for name, column in values.items()}
+    frame = _predictions(saved, linear_predictors(saved, values, hospital), values)
+    return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
+
+
+def is_network(model_dir: Path) -> bool:
+    try:
+        return "form" in json.loads((model_dir / "model.json").read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False  # `read_model` names the fault
+
+
+def linear_predictors(saved: SavedModel, values: Columns, hospital: str | None) -> Vector:
+    eta = np.tile(_bias(saved, hospital)[:, None], len(values[saved.data.features[0]]))
+    for term, weight in zip(terms_of(saved.data, saved.model), saved.weight.T, strict=True):
+        eta += weight[:, None] * term.values(values)
+    return eta
+
+
+def _bias(saved: SavedModel, hospital: str | None) -> Vector:
+    if hospital is None:
+        if saved.model.hospital_intercepts:
+            log.warning("no hospital is named, so the mean of the hospitals' intercepts is used")
+        return saved.bias
+    if hospital not in saved.hospital_bias:
+        others = f", only for {listed(saved.hospital_bias)}" if saved.hospital_bias else ""
+        raise WardfedError(f"the model has no intercept for {hospital!r}{others}")
+    return saved.hospital_bias[hospital]
+
+
+def _predictions(saved: SavedModel, eta: Vector, values: Columns) -> pl.DataFrame:
+    if saved.model.kind == "linear":
+        return pl.DataFrame({"prediction": eta[0]})
+    if saved.model.kind != "logistic":
+        exposure = values[saved.data.exposure] if saved.data.exposure else 1.0
+        with np.errstate(over="ignore"):
+            return pl.DataFrame({"prediction": np.exp(eta[0]) * exposure})
+    return class_predictions([*saved.data.levels[saved.data.label]], np.exp(log_probabilities(eta)))

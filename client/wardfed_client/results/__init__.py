@@ -1,0 +1,1 @@
+"""Self-contained HTML reports, and CSV for spreadsheets. Nothing here knows a kind of model."""

@@ -1,0 +1,98 @@
+"""What a hospital remembers of a study: where it stands, its primal and dual, and ledger heads."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from cryptography import x509
+
+from wardfed_client.contract import Arrays
+from wardfed_client.settings.study import Study
+from wardfed_common.crypto.signatures import check_head
+from wardfed_common.errors import Public, WardfedError
+from wardfed_common.logs import log
+from wardfed_common.payload import Payload, in_memory
+from wardfed_common.protocol.admission import check_unchanged
+from wardfed_common.protocol.ledger import HEADS, head_line
+from wardfed_common.storage import store
+from wardfed_common.wire_pb2 import FINISH, SET_UP, HospitalState, Request
+
+
+def record_in(study_folder: Path) -> Path:
+    return store.records_of(study_folder) / "hospital"
+
+
+class Journal:
+    def __init__(self, folder: Path, study: Study, settings: Mapping[str, bytes]) -> None:
+        self._folder, self._study = folder, study
+        self._path = record_in(folder)
+        self.state = HospitalState(settings=settings, edition=study.edition)
+        self.own: Arrays = {}
+        if saved := store.load_first(self._path):
+            self.state = HospitalState.FromString(saved.body)
+            self.own = {
+                each.name: np.frombuffer(bytearray(blob.whole()), each.dtype).reshape(each.shape)
+                for each, blob in zip(self.state.arrays, saved.blobs, strict=True)
+            }
+        elif (folder / "model").exists():
+            raise store.Damaged(self._path, "is missing")
+        check_unchanged(study.name, self.state.settings, settings)
+        if study.edition < self.state.edition:
+            raise WardfedError(f"edition: this hospital is already at {self.state.edition}")
+
+    @property
+    def finished(self) -> bool:
+        return self.state.edition == self._study.edition and self.state.HasField("confirmation")
+
+    def save(self) -> None:
+        del self.state.arrays[:]
+        for name, array in self.own.items():
+            self.state.arrays.add(name=name, dtype=array.dtype.str, shape=array.shape)
+        blobs = tuple(in_memory(array.ravel().view(np.uint8).data) for array in self.own.values())
+        store.save(self._path, Payload(self.state.SerializeToString(), blobs))
+
+    def follow(self, request: Request, authority: x509.Certificate) -> None:
+        """Refuses an ask that does not come after what this hospital has seen."""
+        state = self.state
+        if state.run not in (b"", request.run) or request.exchange < state.exchange:
+            raise Public(
+                f"the central server has lost its state of the study {self._study.name}, or "
+                "has gone back to an older copy. Restore its latest state, or rename the study"
+            )
+        try:
+            check_head(authority, request.run, request.head)
+        except ValueError as error:
+            raise Public(f"the ledger's head is not the central server's: {error}") from None
+        if not state.run and request.after and request.step not in (SET_UP, FINISH):
+            log.warning(
+                f"no saved state in {self._folder}, though the study is past round {request.after}: "
+                "going on from the current centre with a new dual"
+            )
+        if state.edition != request.edition:
+            self._turn_to(request.edition)
+        is_first, state.run, state.exchange = not state.run, request.run, request.exchange
+        if request.head.entries > state.head_entries:
+            self._keep_head(request)
+        if is_first:
+            self.save()  # no other record may be there without this one
+
+    def _turn_to(self, edition: int) -> None:
+        state, skip = self.state, shutil.ignore_patterns("state", "edition-*", ".*", HEADS)
+        kept = self._folder / f"edition-{state.edition}"
+        shutil.copytree(self._folder, kept, ignore=skip, dirs_exist_ok=True)
+        state.edition, state.round, state.released = edition, 0, False
+        state.ClearField("confirmation")
+
+    def _keep_head(self, request: Request) -> None:
+        """Evidence, should the server ever rewrite its ledger."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path, line, start = (
+            self._folder / HEADS,
+            head_line(request.run, request.head),
+            self.state.heads_size,
+        )
+        if not start or not path.exists() or path.stat().st_size < start:
+            start = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
+        store.append(path, start, line)
+        self.state.head_entries, self.state.heads_size = request.head.entries, start + len(line)

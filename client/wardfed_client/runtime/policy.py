@@ -1,0 +1,82 @@
+"""A hospital's own policy: what it will take part in. Nothing in a study can loosen it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from wardfed_client.contract import Cohort, Site
+from wardfed_client.privacy.releases import Releases
+from wardfed_client.privacy.row_record import count_patients
+from wardfed_client.privacy.spending import Cost
+from wardfed_client.settings.sections import Data
+from wardfed_client.settings.study import FEWEST_HOSPITALS, Count, Study
+from wardfed_common.config import Settings, read_settings
+from wardfed_common.crypto.kit import POLICY
+from wardfed_common.errors import WardfedError
+
+_ROUNDING = 1 + 1e-9  # three studies at 0.1 are within a limit of 0.3
+
+
+class Declined(WardfedError):
+    """Servers and the other hospitals' operators read the reason, so it holds no count of rows."""
+
+
+class Policy(Settings):
+    fewest_rows: Count = 1
+    fewest_fellows: Count = FEWEST_HOSPITALS - 1
+    """Other hospitals in every total that this one's rows go into."""
+    smallest_count: Count = 1
+    privacy_required: bool = False
+    colluding: Count = 1
+    epsilon_limit: float | None = Field(None, gt=0)
+    """Over all studies. One without [privacy] would spend without limit, and so is declined."""
+    delta_limit: float | None = Field(None, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _limits_come_together(self) -> Self:
+        if (self.epsilon_limit is None) != (self.delta_limit is None):
+            raise ValueError("give both epsilon_limit and delta_limit, or neither")
+        return self
+
+
+def policy_files(kit: Path, given: Path | None) -> list[Path]:
+    """Both hold. A broken link is a policy that cannot be read, and not the lack of one."""
+    own = kit / POLICY
+    return [own] * (own.exists() or own.is_symlink()) + ([given] if given else [])
+
+
+def enforce(kit: Path, site: Site, state: Path | None, cohort: Callable[[], Cohort] | None) -> None:
+    """The data is read last, and only for a study that the policy would otherwise allow."""
+    policies = [read_settings(file, Policy) for file in policy_files(kit, site.policy)]
+    spent = Releases(site, state).spent_elsewhere() if state and site.study.privacy else Cost()
+    for policy in policies:
+        if reason := objection(policy, site.study, spent):
+            raise Declined(f"its policy {reason}")
+    if cohort and any(count_patients(cohort()) < policy.fewest_rows for policy in policies):
+        raise Declined("its policy asks for more patients than it has for this study")
+
+
+def objection(policy: Policy, study: Study, spent: Cost) -> str | None:
+    """`spent` is by other studies and editions."""
+    if study.waiting.quorum <= policy.fewest_fellows:
+        return (
+            f"asks for {policy.fewest_fellows} fellow hospitals in every total: "
+            f"set waiting.quorum to {policy.fewest_fellows + 1} or more"
+        )
+    if study.privacy:
+        if study.shares_noise and study.privacy.colluding < policy.colluding:
+            return f"asks for privacy.colluding of {policy.colluding} or more"
+        epsilon, delta = spent.epsilon + study.privacy.epsilon, spent.delta + study.privacy.delta
+        for name, total, limit in (
+            ("epsilon", epsilon, policy.epsilon_limit),
+            ("delta", delta, policy.delta_limit),
+        ):
+            if limit and total > limit * _ROUNDING:
+                return f"limits the {name} of all its studies together, and this one would pass it"
+    elif policy.privacy_required or policy.epsilon_limit:
+        return "requires [privacy] in every study"
+    elif (study.data or Data()).smallest_count < policy.smallest_count:
+        return f"asks for data.smallest_count of {policy.smallest_count} or more"
+    return None

@@ -1,0 +1,92 @@
+"""Parcels as Flower messages. Flower's three internals that wardfed needs are used only here."""
+
+import time
+from typing import cast
+
+from flwr.app import Array, ArrayRecord, Context, Error, Message, Metadata, RecordDict
+from flwr.supercore.run import Run as Run
+from flwr.supercore.task_identity import TaskIdentity
+
+from wardfed_common.payload import Blob, Payload, in_memory
+from wardfed_common.wire_pb2 import EVALUATE, FINISH, SET_UP, TRAIN
+
+MESSAGE_TYPES = {SET_UP: "query", TRAIN: "train", EVALUATE: "evaluate", FINISH: "query"}
+HELLO, NOTICE = "query.hello", "query.notice"  # on a stock SuperLink, which has no link frames
+LIFETIME = 365 * 86_400.0  # wardfed has its own deadlines
+_RUN = 1
+_RECORD = "parcel"
+_NO_ANSWER = 0
+
+
+class _OnDisk(Array):
+    """An array that stands for a blob, so that a message does not hold it in memory."""
+
+    blob: Blob
+
+
+def own_context() -> Context:
+    """Lets this process make messages without a SuperLink."""
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = _RUN
+    return Context(run_id=_RUN, node_id=_RUN, node_config={}, state=RecordDict(), run_config={})
+
+
+def empty_run() -> Run:
+    return Run.create_empty(_RUN)
+
+
+def to_arrays(payload: Payload, inline: bool = False) -> ArrayRecord:
+    """`inline` copies the blobs in, for a runtime that serialises messages itself."""
+    arrays = ArrayRecord({"body": _bytes(payload.body)})  # this copies, and assignment does not
+    for index, blob in enumerate(payload.blobs):
+        if inline:
+            arrays[str(index)] = _bytes(blob.whole())
+        else:
+            arrays[str(index)] = array = _OnDisk("uint8", (blob.size,), "wardfed", b"")
+            array.blob = blob
+    return arrays
+
+
+def from_arrays(arrays: ArrayRecord) -> Payload:
+    bulk = [arrays[str(index)] for index in range(len(arrays) - 1)]
+    blobs = [each.blob if isinstance(each, _OnDisk) else in_memory(each.data) for each in bulk]
+    return Payload(arrays["body"].data, tuple(blobs))
+
+
+def content(payload: Payload, inline: bool = False) -> RecordDict:
+    return RecordDict({_RECORD: to_arrays(payload, inline)})
+
+
+def payload_of(message: Message) -> Payload:
+    # `array_records` makes a reference cycle, which would keep large files open until collected.
+    return from_arrays(cast(ArrayRecord, message.content[_RECORD]))
+
+
+def greeting(challenge: bytes, supernode: int, hello: bytes) -> bytes:
+    """What a hospital signs to show a stock SuperLink's ServerApp who it is."""
+    return b"wardfed hello %s %d %s" % (challenge.hex().encode(), supernode, hello)
+
+
+def no_answer(message: Message, why: str) -> Message:
+    return Message(Error(_NO_ANSWER, why), reply_to=message)
+
+
+def arrived(
+    payload: Payload, kind: str, exchange: int, source: int, id_: str = "", reply_to: str = ""
+) -> Message:
+    """The message that the other end of a link sent."""
+    metadata = Metadata(
+        run_id=_RUN,
+        message_id=id_,
+        src_node_id=source,
+        dst_node_id=_RUN,
+        reply_to_message_id=reply_to,
+        group_id=str(exchange),
+        created_at=time.time(),
+        ttl=LIFETIME,
+        message_type=kind,
+    )
+    return Message(content=content(payload), metadata=metadata)  # type: ignore[call-overload,no-any-return]
+
+
+def _bytes(data: bytes) -> Array:
+    return Array("uint8", (len(data),), "wardfed", data)

@@ -1,0 +1,87 @@
+"""A server's line for each round, and the same figures for Prometheus."""
+
+import math
+from dataclasses import dataclass
+from time import monotonic
+
+from wardfed_common.logs import log
+from wardfed_common.protocol import metrics
+from wardfed_common.protocol.answers import fresh
+from wardfed_common.wire_pb2 import EVALUATE, SET_UP, TRAIN, Answer, Report, Request
+
+
+@dataclass(frozen=True)
+class _Line:
+    round: int
+    present: int
+    members: int
+    bytes: int
+    seconds: float
+
+
+def describe(request: Request) -> str:
+    return {SET_UP: "set-up", EVALUATE: "evaluation"}.get(request.step, f"round {request.round}")
+
+
+def log_skipped(first: int, last: int) -> None:
+    for skipped in range(first, last + 1):
+        fields = {"event": "skipped", "round": skipped}
+        log.info(f"round {skipped}: skipped by the coin", extra={"fields": fields})
+
+
+class RoundLog:
+    """Only hospitals can open a round's loss, so its line waits for their next answer."""
+
+    def __init__(self) -> None:
+        self._request = Request()
+        self._started = 0.0
+        self._bytes = 0
+        self._ended = 0
+        self._waiting: _Line | None = None
+
+    def begin(self, request: Request) -> None:
+        self._request, self._started, self._bytes = request, monotonic(), 0
+
+    def count(self, size: int) -> None:
+        self._bytes += size
+        metrics.BYTES.inc(size)
+
+    def end(self, answer: Answer, members: int) -> None:
+        if answer.exchange == self._ended:
+            return
+        self._ended, request, total = answer.exchange, self._request, answer.sum
+        present, seconds = len(fresh(total)), monotonic() - self._started
+        if total.repeat:
+            log.info(
+                f"round {request.after} overflowed its scale, and was sealed again at a larger one"
+            )
+            return
+        if self._waiting:
+            _write(self._waiting, answer.report)
+        self._waiting = None
+        if total.layout.step == TRAIN:
+            log_skipped(request.after + 1, request.round - 1)
+            self._waiting = _Line(request.round, present, members, self._bytes, seconds)
+        else:
+            if request.step == EVALUATE:
+                log_skipped(request.after + 1, request.round)
+            step = describe(Request(step=total.layout.step))
+            log.info(f"{step}: {present} hospitals, {self._bytes} bytes, {seconds:.3f} s")
+
+
+def _write(line: _Line, report: Report) -> None:
+    figures = {"loss": report.loss, "distance": report.distance}
+    finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    # A private study makes neither figure.
+    told = f"loss {report.loss:.6g}, distance {report.distance:.2e}, " if finite else ""
+    log.info(
+        f"round {line.round}: {line.present}/{line.members} hospitals, {told}"
+        f"{line.bytes} bytes, {line.seconds:.3f} s",
+        extra={"fields": {"event": "round", **vars(line), **finite}},
+    )
+    metrics.ROUND.set(line.round)
+    metrics.PRESENT.set(line.present)
+    metrics.MEMBERS.set(line.members)
+    metrics.SECONDS.set(line.seconds)
+    metrics.LOSS.set(report.loss)
+    metrics.DISTANCE.set(report.distance)

@@ -1,0 +1,186 @@
+"""A Flower Grid that also knows where every node below it stands."""
+
+import hashlib
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from logging import INFO, WARNING
+from time import monotonic
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from wardfed_common.logs import log
+from wardfed_common.protocol import flower
+from wardfed_common.wire_pb2 import Hello, Member, Notice, Status, Terms, View
+
+TICK = 0.25  # seconds between looks at the clock
+LONGEST_LOOK = 1.0  # of a longer gap between two looks, the rest was spent frozen or busy
+LONGEST_REASON = 500
+SECOND_COPY = "another process is connected with its kit, and keeps its place. Stop one of the two"
+
+_UNKNOWN = Status()
+_STATE_AFTER = {
+    Notice.WELCOME: Status.PRESENT,
+    Notice.WAIT: Status.WAITING,
+    Notice.REFUSE: Status.REFUSED,
+    Notice.RELEASE: Status.DONE,
+}
+_EVENTS = {
+    Status.PRESENT: (INFO, "{} joined"),
+    Status.GONE: (WARNING, "{} left: its link closed"),
+    Status.WAITING: (INFO, "{} waits: {}"),
+    Status.REFUSED: (WARNING, "refused {}: {}"),
+    Status.FAILED: (WARNING, "{} stopped: {}"),
+    Status.LEFT: (WARNING, "{} declined or left the study: {}"),
+    Status.DONE: (INFO, "{} left: it is done"),
+}
+
+
+class Wakeup:
+    """Wakes a node's main thread when a link has news, or has failed for good."""
+
+    def __init__(self) -> None:
+        self._rung = threading.Event()
+        self._failure: BaseException | None = None
+
+    def ring(self, failure: BaseException | None = None) -> None:
+        self._failure = self._failure or failure
+        self._rung.set()
+
+    def wait(self, seconds: float = TICK) -> None:
+        self._rung.wait(seconds)
+        self._rung.clear()
+        if self._failure:
+            raise self._failure
+
+
+def status_after(name: str, hello: Hello, verdict: Notice) -> Status:
+    state, reason = _STATE_AFTER[verdict.kind], verdict.text
+    if hello.HasField("leaving") and verdict.kind in (Notice.WELCOME, Notice.RELEASE):
+        state, reason = Status.LEFT, hello.leaving[:LONGEST_REASON]
+    return Status(name=name, session=hello.session, state=state, reason=reason, rows=hello.rows)
+
+
+def way_to(member: Member, statuses: Mapping[str, Status]) -> list[Status]:
+    """The standings of the local servers above a hospital, and last its own."""
+    return [statuses.get(name, _UNKNOWN) for name in (*member.route, member.name)]
+
+
+def is_lost(member: Member, statuses: Mapping[str, Status]) -> bool:
+    """Not connected, and it has not said why."""
+    return statuses.get(member.name, _UNKNOWN).state == Status.GONE
+
+
+def is_unheard(member: Member, statuses: Mapping[str, Status]) -> bool:
+    """A link that has been cut looks open for a while, but its beats stop at once."""
+    way = way_to(member, statuses)
+    return is_lost(member, statuses) or any(each.line == Status.QUIET for each in way)
+
+
+def is_in_transit(member: Member, statuses: Mapping[str, Status]) -> bool:
+    way = way_to(member, statuses)
+    return not is_lost(member, statuses) and any(each.line == Status.BUSY for each in way)
+
+
+def node_id(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+
+
+def child_towards(name: str, route: Sequence[str], server: str) -> str:
+    """Which child of `server` is, or leads to, the node at the end of `route`."""
+    path = [*route, name]
+    return path[path.index(server) + 1] if server in path[:-1] else path[0]
+
+
+class Tree(Grid):
+    """A new message for a child replaces the one before, and waits for the child if it is away."""
+
+    def __init__(self, server: str, wakeup: Wakeup) -> None:
+        self.server = server
+        self.wakeup = wakeup
+        self.view = View(server=server, doing="starting")
+        """What the server's main thread is doing, for `wardfed status`."""
+        self.now = self.frozen = 0.0
+        """Seconds for which the main thread has, and has not, been looking at its children."""
+        self._woke = monotonic()
+        self._lock = threading.RLock()
+        self._statuses: dict[str, Status] = {}
+        self._run = flower.empty_run()
+
+    @abstractmethod
+    def announce(self, terms: Terms) -> None:
+        """Judges every child by these terms from now on."""
+
+    @abstractmethod
+    def dismiss(self, child: str, notice: Notice) -> None:
+        """Refuses or releases a child."""
+
+    def wait(self) -> None:
+        self.wakeup.wait()
+        gap = monotonic() - self._woke
+        self._woke += gap
+        self.now += min(gap, LONGEST_LOOK)
+        self.frozen += max(0, gap - LONGEST_LOOK)
+
+    def statuses(self) -> dict[str, Status]:
+        with self._lock:
+            return dict(self._statuses)
+
+    def _note(self, status: Status) -> None:
+        """Standings are replaced and never changed, so that readers need no lock."""
+        before = self._statuses.get(status.name, Status())
+        self._statuses[status.name] = status
+        if status.state != before.state or (status.state and status.session != before.session):
+            self._log(status)
+        self.wakeup.ring()
+
+    def _amend(self, name: str, **changes: object) -> None:
+        status = Status()
+        status.CopyFrom(self._statuses[name])
+        for field, value in changes.items():
+            setattr(status, field, value)
+        self._note(status)
+
+    def _log(self, status: Status) -> None:
+        level, text = _EVENTS.get(status.state, _EVENTS[Status.GONE])
+        state = Status.State.Name(status.state).lower()
+        fields = {"event": state, "child": status.name}
+        log.log(level, text.format(status.name, status.reason), extra={"fields": fields})
+
+    # The rest of Flower's interface.
+
+    def set_run(self, run: flower.Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> flower.Run:
+        return self._run
+
+    def get_node_ids(self) -> list[int]:
+        return [
+            node_id(name)
+            for name, each in self.statuses().items()
+            if each.state == Status.PRESENT and child_towards(name, each.route, self.server) == name
+        ]
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        ids, started = set(self.push_messages(messages)), monotonic()
+        replies: list[Message] = []
+        while ids and (timeout is None or monotonic() - started < timeout):
+            self.wait()
+            replies += self.pull_messages(ids)
+            ids -= {reply.metadata.reply_to_message_id for reply in replies}
+        return replies

@@ -1,0 +1,181 @@
+"""What provisioning puts beside a node's keys: compose files, and instructions for its operator."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from wardfed_common.crypto.identity import Identity, Role
+from wardfed_common.crypto.kit import Description
+from wardfed_deploy.containers import restarts, services
+from wardfed_deploy.containers.services import Service
+from wardfed_deploy.kits.federation import Federation, Node
+
+_IMAGE = f"${{WARDFED_IMAGE:-{services.IMAGE}}}"
+_USER = f"${{WARDFED_USER:-{services.USER}}}"
+_ENVIRONMENT: dict[str, str | None] = {
+    "https_proxy": "${WARDFED_PROXY:-}",
+    "no_proxy": "127.0.0.1",
+    "WARDFED_LOG_FORMAT": "${WARDFED_LOG_FORMAT:-text}",
+    "WARDFED_KEEPALIVE": "${WARDFED_KEEPALIVE:-20}",
+}
+_HOSPITAL_ENVIRONMENT = {"WARDFED_DEVICE": None}  # passed on only if it is set
+_SERVER_ENVIRONMENT = {
+    "WARDFED_STAY": "${WARDFED_STAY:-0}",
+    "WARDFED_METRICS": "${WARDFED_METRICS:-}",
+}
+_GPU = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+
+_INSTRUCTIONS = """\
+This is the kit of {name}, a {role} of {federation}.
+{secrecy}
+
+Firewall
+{firewall}
+
+Start it, from this folder
+  1. Once, with the image file that you were sent:
+       sha256sum -c wardfed.tar.sha256 && docker load -i wardfed.tar
+  2. {inputs}
+  3. docker compose up -d
+  4. docker compose logs -f
+
+It restarts after a crash or a reboot, and stays stopped when the study ends. {results}
+After an error it tries {restarts} more times, then stops: mend what the log names, and run step 3.
+To stop it, run `docker compose stop`. It then stays stopped, through reboots too, until step 3.
+For the next study, {next}run step 3 again.
+
+Settings go in a file named .env here. After changing it or the kit, run step 3 again.
+  WARDFED_PROXY=http://user:password@proxy:3128  reach the parent through a proxy; write
+                                                 % as %25 and $ as %24 in a password
+  WARDFED_IMAGE=name                             run an image derived from wardfed
+  WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default.
+                                                 Mends "Permission denied": see `ls -ln`
+  {extra}
+"""
+_SECRECY = {
+    Role.SERVER: "It must not be run by a hospital, or sit on a machine with a hospital's kit.",
+    Role.LOCAL_SERVER: "It has no decryption key. Its node.key is secret.",
+    Role.HOSPITAL: "It holds the decryption key: keep it off every server, and out of email.",
+}
+_INPUTS = {
+    Role.SERVER: "Put the study in study/study.toml.",
+    Role.LOCAL_SERVER: "A local server needs no study file.",
+    Role.HOSPITAL: "Save the study that you agreed to as study/study.toml, and put your data in\n"
+    "     data/. Optional, in this folder: columns.toml for your own names, and policy.toml.\n"
+    "     To try them first: docker compose run --rm node check --kit /kit "
+    "--study /study/study.toml --data /data --state /state",
+}
+_FOLDERS = {Role.SERVER: ["study"], Role.LOCAL_SERVER: [], Role.HOSPITAL: ["study", "data"]}
+_RESULTS = {
+    Role.SERVER: "See state/*/summary.json.",
+    Role.LOCAL_SERVER: "",
+    Role.HOSPITAL: "The model is in state/.",
+}
+
+
+def for_node(description: Description, identity: Identity) -> dict[str, bytes]:
+    project = _slug(f"wardfed-{description.federation}-{identity.name}")
+    services = _services(description, identity, "node", ".", [])
+    volumes = _named(services.volumes_of("node"))
+    files = {
+        "compose.yml": _yaml({"name": project, "services": services, "volumes": volumes}),
+        "README.txt": _instructions(description, identity).encode(),
+    }
+    if identity.role == Role.HOSPITAL:
+        gpu = {"deploy": {"resources": {"reservations": {"devices": [_GPU]}}}}
+        files["compose.gpu.yml"] = _yaml({"services": {"node": gpu}})
+    return files
+
+
+def servers_compose(federation: Federation) -> bytes:
+    """Every server of the federation on one machine, each on its own and its parent's network."""
+    nodes = {node.name: node for node in federation.nodes() if node.address}
+    names = {name: _slug(f"{federation.name}-{name}") for name in nodes}
+    descriptions = {
+        name: Description(federation=federation.name, address=node.address)
+        for name, node in nodes.items()
+    }
+    services: dict[str, Service] = {}
+    for name, node in nodes.items():
+        parent = node.identity.parent
+        connect = ["--connect", f"{names[parent]}:{services.port_of(descriptions[parent])}"]
+        options = connect if parent != name else []
+        services |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
+        services[names[name]]["networks"] = sorted({names[name], names[parent]})
+    volumes = _named(each for name in names.values() for each in services.volumes_of(name))
+    networks = _named(names.values())
+    return _yaml({"services": services, "volumes": volumes, "networks": networks})
+
+
+def make_folders(kit: Path, node: Node) -> None:
+    """Docker would make them for root."""
+    for name in _FOLDERS[node.identity.role]:
+        (kit / name).mkdir(exist_ok=True)
+
+
+def _services(
+    description: Description, identity: Identity, name: str, kit: str, options: list[str]
+) -> dict[str, Service]:
+    role, state = identity.role, f"{kit}/state"
+    volumes = [f"{state}:/state"]
+    if role != Role.LOCAL_SERVER:
+        volumes.append(f"{kit}/study:/study:ro")
+        options = [*options, "--study", "/study/study.toml"]
+    if role == Role.HOSPITAL:
+        options = [*options, "--data", "/data"]
+    environment = _ENVIRONMENT | (
+        _HOSPITAL_ENVIRONMENT if role == Role.HOSPITAL else _SERVER_ENVIRONMENT
+    )
+    node = services.node_service(
+        role, description, _IMAGE, _USER, name, volumes, options, environment
+    )
+    node["restart"] = f"${{WARDFED_RESTART:-{node['restart']}}}"
+    if role == Role.HOSPITAL:  # in the long form, so that a mistyped path is an error
+        data = {"type": "bind", "source": f"${{WARDFED_DATA:-{kit}/data}}", "target": "/data"}
+        node["volumes"].append(data | {"read_only": True, "bind": {"create_host_path": False}})
+    node["depends_on"] = {f"{name}-handover": {"condition": "service_completed_successfully"}}
+    handover = services.handover_service(_IMAGE, _USER, kit, name, state)
+    offline = {"pull_policy": "never"}  # an image of this name in a registry is not ours
+    return {f"{name}-handover": handover | offline, name: node | offline}
+
+
+def _instructions(description: Description, identity: Identity) -> str:
+    role, rules = identity.role, []
+    if description.parent_address:
+        rules.append(f"  Outbound: TCP to {description.parent_address}, and nothing else.")
+    if description.address:
+        rules.append(f"  Inbound: TCP port {services.port_of(description)}, from its children.")
+    else:
+        rules.append("  Inbound: nothing.")
+    extra = "WARDFED_STAY=1                                 stay up for the next study"
+    if role == Role.HOSPITAL:
+        extra = "WARDFED_DATA=/path/to/folder                   data that is kept elsewhere\n"
+        extra += "  COMPOSE_FILE=compose.yml:compose.gpu.yml       use a GPU\n"
+        extra += "  WARDFED_DEVICE=cuda:1                          which one, or cpu"
+    return _INSTRUCTIONS.format(
+        name=identity.name,
+        role=role,
+        federation=description.federation,
+        secrecy=_SECRECY[role],
+        firewall="\n".join(rules),
+        inputs=_INPUTS[role],
+        results=_RESULTS[role],
+        next="replace study/study.toml and " if _FOLDERS[role] else "",
+        user=services.USER,
+        restarts=restarts.RESTARTS,
+        extra=extra,
+    )
+
+
+def _named(names: Iterable[str]) -> dict[str, Service]:
+    return {name: {} for name in names}
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9_-]", "_", name.lower())
+
+
+def _yaml(document: dict[str, object]) -> bytes:
+    return yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False).encode()

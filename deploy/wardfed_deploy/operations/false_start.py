@@ -1,0 +1,47 @@
+"""A hospital that stops before it has joined tells its parent, which would otherwise only wait."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import grpc
+
+from wardfed_common.crypto.kit import Kit
+from wardfed_common.errors import NoModel, WardfedError
+from wardfed_common.link.dial import TIMEOUT, route_up
+from wardfed_common.link.frames import SERVICE
+from wardfed_common.link.uplink import Refused
+from wardfed_common.protocol.admission import PROTOCOL
+from wardfed_common.wire_pb2 import Frame, Hello, Notice, Status
+from wardfed_deploy.operations.status import fetch_view
+
+REASON = "it could not start, and its own log names the cause"
+"""All that servers hear: the cause could quote a patient's values."""
+
+
+@contextmanager
+def reporting_false_start(kit: Kit, connect: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (Refused, NoModel):
+        raise
+    except Exception:
+        with suppress(WardfedError, grpc.RpcError):  # the parent may be down
+            if not _accounted_for(kit, connect):
+                _report(kit, connect)
+        raise
+
+
+def _accounted_for(kit: Kit, connect: str | None) -> bool:
+    """The parent has heard already, or has a sound process with this kit, not to be ousted."""
+    statuses = fetch_view(kit, connect).statuses
+    return any(each.name == kit.name and each.state != Status.GONE for each in statuses)
+
+
+def _report(kit: Kit, connect: str | None) -> None:
+    hello = Hello(protocol=PROTOCOL, session=uuid.uuid4().hex)  # with no study, it is not counted
+    frames = Frame(hello=hello), Frame(notice=Notice(kind=Notice.REFUSE, text=REASON))
+    with route_up(kit, connect).channel() as channel:
+        join: grpc.StreamStreamMultiCallable[bytes, bytes]
+        join = channel.stream_stream(f"/{SERVICE}/Join")
+        list(join((frame.SerializeToString() for frame in frames), timeout=TIMEOUT))

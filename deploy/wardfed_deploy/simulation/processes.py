@@ -1,0 +1,92 @@
+"""Runs a simulation's nodes, keeps their logs, and leaves no process behind."""
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+from wardfed_common.errors import WardfedError
+from wardfed_common.names import SERVER
+from wardfed_common.storage.state_folder import LOG, PRIVATE
+
+_NODE = [sys.executable, "-P", "-m", "wardfed_deploy.simulation.node"]
+_THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
+_OVERRIDES = {
+    "no_proxy": "*",
+    "WARDFED_LOG_FORMAT": "text",
+    "WARDFED_KEEPALIVE": "3600",  # on one machine, a link dies only with its process
+    "WARDFED_STAY": "0",
+    "WARDFED_METRICS": "",
+}
+
+OnLine = Callable[[str], None]
+Group = Mapping[str, Sequence[str]]
+"""The nodes of one process, with their commands."""
+_Events = queue.SimpleQueue[str | WardfedError | None]
+
+
+def run_nodes(groups: Sequence[Group], out: Path, on_line: OnLine | None) -> None:
+    events: _Events = queue.SimpleQueue()
+    threads = str(max(1, len(os.sched_getaffinity(0)) // len(groups)))
+    environment = dict.fromkeys(_THREADS, threads) | os.environ | _OVERRIDES
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        for group in groups:
+            process = subprocess.Popen(
+                [*_NODE, *map(json.dumps, group.values())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                umask=PRIVATE,
+                start_new_session=True,  # Ctrl-C reaches us alone, and we stop the rest
+            )
+            processes.append(process)
+            threading.Thread(target=_watch, args=[group, process, out, events], daemon=True).start()
+        for _ in processes:
+            while (event := events.get()) is not None:
+                if isinstance(event, WardfedError):
+                    raise event
+                if on_line:
+                    on_line(event)
+    finally:
+        for process in processes:
+            process.kill()  # every node has saved what it needs
+        for process in processes:
+            process.wait()
+            assert process.stdin
+            process.stdin.close()
+
+
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _watch(
+    names: Collection[str], process: "subprocess.Popen[bytes]", out: Path, events: _Events
+) -> None:
+    """Passes on the central server's lines and the others' warnings, then None or the failure."""
+    assert process.stdout
+    node, last_words = next(iter(names)), ""
+    try:
+        with process.stdout:
+            for line in (each.decode(errors="replace").rstrip() for each in process.stdout):
+                head, _, text = line.partition(": ")  # the date, the time and the node
+                node = speaker if (speaker := head.rpartition(" ")[2]) in names else node
+                (out / node).mkdir(0o700, exist_ok=True)
+                with open(out / node / LOG, "a", encoding="utf-8", opener=_privately) as file:
+                    print(line, file=file)
+                # Nodes start together, so all say at first that their parent is not there yet.
+                if node == SERVER or (text.startswith("warning: ") and "trying again" not in text):
+                    events.put(line)
+                if text.startswith("error: ") or speaker not in names:
+                    words = text.removeprefix("error: ") if speaker in names else line
+                    last_words = f"{node}: {words} (see {out / node / LOG})"
+    except OSError as error:
+        events.put(WardfedError(f"cannot write the log of {node}: {error.strerror}"))
+    code = process.wait()
+    events.put(WardfedError(last_words or f"{node} ended with exit code {code}") if code else None)

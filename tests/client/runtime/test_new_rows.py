@@ -1,0 +1,131 @@
+"""A hospital whose rows change, in a study or between its editions."""
+
+import shutil
+
+import numpy as np
+import polars as pl
+import pytest
+
+from in_memory import InMemory
+from pooled_fits import gaps, pool
+from table_studies import patients
+from wardfed_client.runtime import shared_state
+from wardfed_client.settings.study import read_study
+from wardfed_common.errors import WardfedError
+from wardfed_common.payload import Payload
+from wardfed_common.wire_pb2 import FINISH, SET_UP, Request
+
+TABLE_STUDY = """name = "study"
+edition = {}
+[data]
+label = "ill"
+classes = ["no", "yes"]
+numeric = ["age", "dose"]
+missing = "drop"
+categorical = {{ sex = ["F", "M"] }}
+[model]
+kind = "logistic"
+"""
+
+
+@pytest.fixture
+def editions(tmp_path, monkeypatch):
+    frames, study = patients(sizes=(400, 300, 200)), tmp_path / "study.toml"
+
+    def run(edition, rows, folder=tmp_path, is_away=lambda *_: False):
+        study.write_text(TABLE_STUDY.format(edition))
+        for (name, frame), kept in zip(frames.items(), rows, strict=True):
+            frame[kept].write_csv(tmp_path / f"{name}.csv")
+            with (tmp_path / f"{name}.csv").open("a") as file:
+                file.write(",1,F" + ",no" * 9 + "\n" if name == "h00" and edition > 1 else "")
+        data = {name: tmp_path / f"{name}.csv" for name in frames}
+        world = InMemory(folder, study, data, monkeypatch)
+        world.is_away = lambda *details: is_away(world, *details)
+        return world, world.run_to_the_end()
+
+    run.frames, run.study = frames, study
+    return run
+
+
+FIRST, ALL = [slice(330), slice(260), slice(200)], [slice(None)] * 3
+
+
+def test_a_finished_study_continues_on_new_rows_in_fewer_rounds(editions, tmp_path):
+    editions(1, FIRST)
+    first_model = (tmp_path / "h00/study/model/model.safetensors").read_bytes()
+    _, continued = editions(2, ALL)
+    _, from_zero = editions(1, ALL, tmp_path / "anew")
+    table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
+    assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
+    assert continued["converged"]
+    assert continued["rounds"] < from_zero["rounds"]
+    assert (tmp_path / "h00/study/edition-1/model/model.safetensors").read_bytes() == first_model
+    assert (tmp_path / "server/study/edition-1/summary.json").exists()
+
+
+def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
+    editions(1, FIRST)
+    world, _ = editions(2, [slice(331), *FIRST[1:]])
+    assert "1 new rows are not used yet" in caplog.text
+    spy, payload = world.hospitals["h01"], world.requests[-1]
+    request = Request.FromString(payload.body)
+    assert request.step == FINISH
+    census = shared_state.follow(
+        request, payload.blobs, spy.kit.hospital_keys(request.key_id), spy.cohort.problem
+    ).census
+    assert np.array_equal(census.first, census.latest)
+    assert SET_UP in [Request.FromString(each.body).step for each in world.requests]
+
+
+@pytest.mark.parametrize("round_", [2, 4])
+def test_new_rows_from_a_hospital_that_has_already_answered_the_round(editions, tmp_path, round_):
+    def bring_more(world, name, request, _):
+        if (
+            request.round == round_
+            and name == "h02"
+            and len(world.hospitals["h00"].cohort.row_keys) < 400
+        ):
+            editions.frames["h00"].write_csv(world.data["h00"])
+            world.start("h00")
+            return True
+        return False
+
+    _, summary = editions(1, [slice(150), *ALL[1:]], is_away=bring_more)
+    table = pl.read_csv(tmp_path / "h00/study/coefficients.csv")
+    assert summary["converged"]
+    assert max(gaps(table, pool(editions.frames), read_study(editions.study))) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "is_taken"), [(400, True), (331, False)])
+def test_lost_state_after_new_rows_is_mended_by_counted_rows_alone(
+    editions, tmp_path, caplog, rows, is_taken
+):
+    editions(1, FIRST)
+    editions(2, ALL)
+    shutil.rmtree(tmp_path / "h00/study")
+    _, summary = editions(3, [slice(rows), *ALL[1:]])
+    assert summary["converged"] == is_taken
+    assert ("refused h00: it has other rows" in caplog.text) != is_taken
+
+
+def test_an_ask_for_other_rows_leaves_nothing_in_a_hospitals_state(editions, tmp_path):
+    world, _ = editions(1, FIRST)
+    request = Request.FromString(world.requests[1].body)
+    shutil.rmtree(tmp_path / "h00/study")
+    world.start("h00")
+    request.members[0].rows_id = b"other rows"
+    assert world.hospitals["h00"].answer(Payload(request.SerializeToString())) is None
+    assert not (tmp_path / "h00/study").exists()
+
+
+def test_one_removed_row_stops_the_hospital_with_the_cause(editions):
+    editions(1, FIRST)
+    with pytest.raises(WardfedError, match="changed by 1 rows"):
+        editions(2, [slice(329), *FIRST[1:]])
+
+
+def test_a_change_is_measured_against_every_earlier_set_of_rows(editions):
+    editions(1, FIRST)
+    editions(2, ALL)
+    with pytest.raises(WardfedError, match="changed by 1 rows"):
+        editions(3, [slice(329), *ALL[1:]])

@@ -1,0 +1,163 @@
+"""The parsers that wardfed wrote, on damaged input: a named error, and never a crash."""
+
+import shutil
+import tracemalloc
+from contextlib import contextmanager, suppress
+
+import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness import quadratic, write_data, write_study
+from in_memory import InMemory
+from wardfed_common.crypto.kit import read_kit
+from wardfed_common.errors import WardfedError
+from wardfed_common.link import frames
+from wardfed_common.payload import Payload, in_memory
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.tree import node_id
+from wardfed_common.storage import store
+from wardfed_common.wire_pb2 import Answer, Envelope, Frame, Request
+from wardfed_deploy.operations.audit import audit
+from wardfed_local_server.strategy import Relay
+
+many = settings(max_examples=300)
+edits = st.lists(
+    st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=9)), min_size=1, max_size=3
+)
+
+
+def edited(data, changes):
+    for where, removed, inserted in changes:
+        at = int(where * len(data))
+        data = data[:at] + inserted + data[at + removed :]
+    return data
+
+
+@contextmanager
+def within_memory():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """A finished study, with one round's ask and the hospitals' answers to it."""
+    folder = tmp_path_factory.mktemp("fuzz")
+    data = write_data(folder / "data", {name: quadratic(name) for name in "abc"})
+    with pytest.MonkeyPatch.context() as patch:
+        study = write_study(folder / "study.toml", rounds=2)
+        world = InMemory(folder, study, {name: data / f"{name}.json" for name in "abc"}, patch)
+        world.run_to_the_end()
+    world.request = Request.FromString(world.requests[2].body)
+    world.answers = {}
+    for name, hospital in world.hospitals.items():
+        hospital.journal.state.exchange = 0
+        world.request.members[0].rows_id = hospital._rows.id
+        world.answers[name] = hospital.answer(
+            Payload(world.request.SerializeToString(), world.requests[2].blobs)
+        )
+    return world
+
+
+@many
+@given(edits, st.lists(st.binary(max_size=20), max_size=4))
+def test_wire_frames(changes, pieces):
+    sound = Frame(envelope=Envelope(id="1", body=b"body", sizes=[5, 9])).SerializeToString()
+    stream = iter([edited(sound, changes), *pieces])
+    with within_memory(), suppress(frames.Malformed, EOFError):
+        for frame in frames.parse(stream):
+            letter = frames.receive(frame.envelope, stream, None)
+            assert [len(blob.whole()) for blob in letter.payload.blobs] == frame.envelope.sizes
+
+
+@many
+@given(edits, st.booleans())
+def test_a_childs_answer(world, changes, in_the_body):
+    request = Request(
+        run=world.request.run, exchange=world.request.exchange, step=world.request.step
+    )
+    for name in "abc":
+        request.members.add(name=name, awaited=True)
+    relay = Relay(world, read_kit(world.folder / "kits/server"), world.folder)
+    relay.configure_train(0, flower.to_arrays(Payload(request.SerializeToString())), None, world)
+    body, blob = world.answers["a"].body, world.answers["a"].blobs[0].whole()
+    body, blob = (edited(body, changes), blob) if in_the_body else (body, edited(blob, changes))
+    answers = world.answers | {"a": Payload(body, (in_memory(blob),))}
+    with within_memory():
+        replies = [
+            flower.arrived(each, "train", 0, node_id(name)) for name, each in answers.items()
+        ]
+        total, _ = relay.aggregate_train(0, replies)
+    if total and not (result := Answer.FromString(flower.from_arrays(total).body)).failure:
+        assert blob == world.answers["a"].blobs[0].whole()
+        assert [each.hospital for each in result.sum.contributions] == list("abc")
+
+
+@many
+@given(edits, st.booleans())
+def test_a_total(world, changes, in_the_body):
+    hospital, sound = world.hospitals["c"], world.requests[2]
+    right = hospital._basis(world.request, sound).progress.centre
+    request, blob = Request.FromString(world.request.SerializeToString()), sound.blobs[0].whole()
+    with within_memory(), suppress(WardfedError, DecodeError):
+        if in_the_body:
+            request.totals[0].ParseFromString(
+                edited(request.totals[0].SerializeToString(), changes)
+            )
+        else:
+            blob = edited(blob, changes)
+        assert list(
+            hospital._basis(request, Payload(b"", (in_memory(blob),))).progress.centre
+        ) == list(right)
+
+
+@many
+@given(edits, st.integers(0, 100))
+def test_kits(world, changes, which):
+    files = [
+        p
+        for n in ("a", "server")
+        for p in sorted((world.folder / "kits" / n).rglob("*"))
+        if p.suffix in (".json", ".key", ".crt", ".pub")
+    ]
+    path = files[which % len(files)]
+    sound = path.read_bytes()
+    path.write_bytes(edited(sound, changes))
+    try:
+        with within_memory(), suppress(WardfedError):
+            hospital, server = (read_kit(world.folder / "kits" / name) for name in ("a", "server"))
+            hospital.hospital_keys(server.roster().key_id)
+            server.lock_key()
+            assert len(hospital.tag(b"", b"")) == 16
+    finally:
+        path.write_bytes(sound)
+
+
+@many
+@given(edits, st.sampled_from(["server/study/state/server", "a/study/state/hospital"]))
+def test_state(world, changes, record):
+    sound, path = (world.folder / record).read_bytes(), world.folder / "damaged"
+    path.write_bytes(
+        edited(sound, [(where**8, *rest) for where, *rest in changes])
+    )  # near its head
+    if path.read_bytes() != sound:
+        with within_memory(), pytest.raises(store.Damaged):
+            store.load(path)
+
+
+@many
+@given(edits)
+def test_ledgers(world, changes):
+    copy = world.folder / "copy/study"
+    shutil.copytree(world.folder / "server/study", copy, dirs_exist_ok=True)
+    sound = (copy / "ledger.jsonl").read_bytes()
+    (copy / "ledger.jsonl").write_bytes(edited(sound, changes))
+    if edited(sound, changes) != sound:
+        with within_memory(), pytest.raises(WardfedError, match="entry"):
+            audit(copy, [], None)

@@ -1,0 +1,64 @@
+"""Small studies for the tests of privacy, and a hospital that reads every total it is sent."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import tomli_w
+
+from in_memory import InMemory
+from table_studies import FEATURES, OUTCOMES, write_tables
+from wardfed_client.contract import Site
+from wardfed_client.privacy.releases import Releases
+from wardfed_client.settings.study import read_study
+from wardfed_common.crypto import sealed_sum
+from wardfed_common.protocol.answers import fresh
+from wardfed_common.wire_pb2 import Request
+
+BUDGET = {"epsilon": 3.0, "delta": 1e-5}
+BOUNDS = {"age": [20, 100], "dose": [0, 12]}
+PRIVATE = BUDGET | {"bounds": BOUNDS}
+SHORT = {"rounds": 10}
+
+
+def study_table(outcome="logistic", data=None, model=None, name="study", **sections):
+    kind = "logistic" if outcome == "multinomial" else outcome
+    data = FEATURES | OUTCOMES[outcome] | (data or {})
+    return {"name": name, "data": data, "model": {"kind": kind, **(model or {})}, **sections}
+
+
+def written(path, table):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(tomli_w.dumps(table))
+    return path
+
+
+def world_of(folder, frames, table, monkeypatch):
+    study = written(folder / "study.toml", table)
+    return InMemory(folder, study, write_tables(folder / "data", frames), monkeypatch)
+
+
+def private_cohort(study, file, state, name="a"):
+    return Releases(Site(name, read_study(study), study, file), state).read_cohort()
+
+
+@dataclass(frozen=True)
+class Seen:
+    step: int
+    hospitals: set
+    fresh: set
+    values: np.ndarray
+
+
+def totals_seen(world, spy):
+    """Every total of the study, opened with one hospital's kit, oldest first."""
+    seen = {}
+    for payload in world.requests:
+        request = Request.FromString(payload.body)
+        keys = world.hospitals[spy].kit.hospital_keys(request.key_id)
+        for total, blob in zip(request.totals, payload.blobs, strict=True):
+            if total.exchange not in seen:
+                chunks = blob.pieces(sealed_sum.chunk_size(total))
+                values = sealed_sum.open_total(total, chunks, keys, request.run).wide[1:]
+                names = {each.hospital for each in total.contributions}
+                seen[total.exchange] = Seen(total.layout.step, names, fresh(total), values)
+    return [seen[exchange] for exchange in sorted(seen)]

@@ -78,6 +78,7 @@ def pairs(x_ray_file: Path, ecg_file: Path) -> list[Pair]:
         Pair("regression_by_nesterov", friedman, 8, None),
         Pair("autoencoder_by_amsgrad", hearts, 4, 0.5),
         Pair("convolutions_by_fast_adamw", chests, 10, None),
+        Pair("transformer_by_default", hearts, 3, None),
     ]
 
 

@@ -125,3 +125,7 @@ def convolutions_by_fast_adamw(data: Path) -> dict:
         *(nn.Dropout(0.1), perceptron(108, 2)),
     )
     return parts(data, model, nn.CrossEntropyLoss(), optim.AdamW(model.parameters(), 3e-2))
+
+
+def transformer_by_default(data: Path) -> dict:
+    return parts(data, Transformer(10, 14, 5, width=24), nn.CrossEntropyLoss())

@@ -14,8 +14,9 @@ import safetensors.numpy
 import typer
 
 from harness import FLAT, ROOT, wardfed, write_federation
-from wardfed_client.settings.study import Study, Training, Waiting
+from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
+from wardfed_common.study import Training, Waiting
 from wardfed_deploy import cli
 from wardfed_deploy.kits.federation import Federation
 

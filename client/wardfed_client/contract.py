@@ -20,8 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.checks.columns import Columns
-from wardfed_client.settings.study import Study, Training
+from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
+from wardfed_common.study import Training
 
 Arrays = Mapping[str, NDArray[Any]]
 Keys = NDArray[np.uint64]

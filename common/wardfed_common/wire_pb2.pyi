@@ -29,7 +29,9 @@ class _StepEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Step.ValueType],
     """before the first request"""
     SET_UP: _Step.ValueType  # 1
     TRAIN: _Step.ValueType  # 2
+    """a round is due; of a sum: it is a round"""
     EVALUATE: _Step.ValueType  # 3
+    """no round is left; of a sum: it is any other of the program's"""
     FINISH: _Step.ValueType  # 4
 
 class Step(_Step, metaclass=_StepEnumTypeWrapper):
@@ -39,9 +41,31 @@ GATHER: Step.ValueType  # 0
 """before the first request"""
 SET_UP: Step.ValueType  # 1
 TRAIN: Step.ValueType  # 2
+"""a round is due; of a sum: it is a round"""
 EVALUATE: Step.ValueType  # 3
+"""no round is left; of a sum: it is any other of the program's"""
 FINISH: Step.ValueType  # 4
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+class _Exposure:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ExposureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Exposure.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PRODUCTS: _Exposure.ValueType  # 0
+    """of columns, or sums by group: a patient's record, if nobody else is like them"""
+    MEANS: _Exposure.ValueType  # 1
+    """sums over all its rows alike, such as a gradient"""
+
+class Exposure(_Exposure, metaclass=_ExposureEnumTypeWrapper):
+    """What one hospital's part of a sum would show, if it could be had by subtracting two totals."""
+
+PRODUCTS: Exposure.ValueType  # 0
+"""of columns, or sums by group: a patient's record, if nobody else is like them"""
+MEANS: Exposure.ValueType  # 1
+"""sums over all its rows alike, such as a gradient"""
+Global___Exposure: _TypeAlias = Exposure  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):
@@ -780,16 +804,21 @@ class Sum(_message.Message):
     EXCHANGE_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     CONTRIBUTIONS_FIELD_NUMBER: _builtins.int
-    BASIS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
     SEEDED_FIELD_NUMBER: _builtins.int
+    EXPOSES_FIELD_NUMBER: _builtins.int
+    NEEDS_ALL_FIELD_NUMBER: _builtins.int
     exchange: _builtins.int
-    basis: _builtins.bytes
-    """what the candidates were computed from, encrypted for hospitals"""
+    state: _builtins.bytes
+    """where the hospitals' program stands, encrypted for them"""
     repeat: _builtins.bool
     """the last round again, at a new scale"""
     seeded: _builtins.bool
     """one hospital's ciphertexts, at half size"""
+    exposes: Global___Exposure.ValueType
+    needs_all: _builtins.bool
+    """a round that also holds a sum from which nobody may be left out"""
     @_builtins.property
     def layout(self) -> Global___Layout: ...
     @_builtins.property
@@ -800,13 +829,15 @@ class Sum(_message.Message):
         exchange: _builtins.int = ...,
         layout: Global___Layout | None = ...,
         contributions: _abc.Iterable[Global___Contribution] | None = ...,
-        basis: _builtins.bytes = ...,
+        state: _builtins.bytes = ...,
         repeat: _builtins.bool = ...,
         seeded: _builtins.bool = ...,
+        exposes: Global___Exposure.ValueType = ...,
+        needs_all: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "contributions", b"contributions", "exchange", b"exchange", "layout", b"layout", "repeat", b"repeat", "seeded", b"seeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contributions", b"contributions", "exchange", b"exchange", "exposes", b"exposes", "layout", b"layout", "needs_all", b"needs_all", "repeat", b"repeat", "seeded", b"seeded", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -874,7 +905,7 @@ class Request(_message.Message):
     after: _builtins.int
     """the last round that was averaged"""
     stop_below: _builtins.float
-    """at or below this distance, evaluate instead; 0 never"""
+    """rounds end at or below this distance; 0 never"""
     omit_absent: _builtins.bool
     hospitals: _builtins.int
     """members of the whole study"""
@@ -884,7 +915,7 @@ class Request(_message.Message):
 
     @_builtins.property
     def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sum]:
-        """oldest first; enough to work out the current basis"""
+        """oldest first; enough to work out where the program stands"""
 
     @_builtins.property
     def ending(self) -> Global___Ending: ...
@@ -1006,9 +1037,14 @@ class Answer(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    CONVERGED_FIELD_NUMBER: _builtins.int
     exchange: _builtins.int
     failure: _builtins.str
     """ends the study"""
+    done: _builtins.bool
+    """the program needs no more sums"""
+    converged: _builtins.bool
     @_builtins.property
     def sum(self) -> Global___Sum: ...
     @_builtins.property
@@ -1025,10 +1061,12 @@ class Answer(_message.Message):
         report: Global___Report | None = ...,
         failure: _builtins.str = ...,
         confirmed: _abc.Iterable[_builtins.str] | None = ...,
+        done: _builtins.bool = ...,
+        converged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "sum", b"sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "exchange", b"exchange", "failure", b"failure", "report", b"report", "sum", b"sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "converged", b"converged", "done", b"done", "exchange", b"exchange", "failure", b"failure", "report", b"report", "sum", b"sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,10 +6,11 @@ that it owes them. Its parent tells it everything else again after a restart.
 
 import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
-from flwr.app import Context, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
 from wardfed_common.crypto.kit import Kit
@@ -23,12 +24,13 @@ from wardfed_common.names import is_name
 from wardfed_common.payload import Payload
 from wardfed_common.protocol import flower
 from wardfed_common.protocol.admission import PROTOCOL
-from wardfed_common.protocol.delivery import LINGER, PARTING, Delivery
+from wardfed_common.protocol.delivery import Delivery
 from wardfed_common.protocol.metrics import serve_metrics
 from wardfed_common.protocol.tree import Wakeup
 from wardfed_common.storage import store
 from wardfed_common.storage.state_folder import occupied
 from wardfed_common.wire_pb2 import FINISH, Hello, Request, Roll, ServerState, Status, Terms
+from wardfed_local_server.leaving import Found, Scene, may_exit
 from wardfed_local_server.strategy import Relay
 
 ROLL_PERIOD = 0.1  # seconds between reports of who stands where, for each ten nodes
@@ -39,10 +41,10 @@ _RECORD = "local-server"
 class _LocalServer:
     def __init__(self, grid: LinkGrid, kit: Kit, state: Path, stay: bool) -> None:
         self._grid, self._kit, self._state, self._stay = grid, kit, state, stay
-        self._study: tuple[bytes, int] | None = None
-        self._relay: Relay | None = None
-        self._delivery: Delivery | None = None
-        self._patience, self._found_finished = PARTING, False
+        self._study, self._found = (b"", 0), Found.RUNNING
+        self._relay = Relay(grid, kit, state)
+        self._last: Payload | None = None
+        """The study's last request, once it has finished."""
         self._resume()
 
     def on_terms(self, terms: Terms | None) -> None:
@@ -59,10 +61,12 @@ class _LocalServer:
         @app.train()
         @app.evaluate()
         def relay(message: Message, _: Context) -> Message:
-            while not uplink.superseded and not self._may_exit(uplink):
-                if answer := self._poll(flower.payload_of(message)):
+            for answer in self._attempts(flower.payload_of(message)):
+                if answer:
                     return Message(flower.content(answer), reply_to=message)
                 self._grid.wait()
+                if uplink.superseded or self._may_exit(uplink):
+                    break
             return flower.no_answer(message, "superseded")
 
         while not self._may_exit(uplink):
@@ -70,21 +74,16 @@ class _LocalServer:
                 uplink.reply(app(message, context))
                 continue
             self._follow_terms()
-            if self._delivery:
-                self._delivery.poll()
+            self._deliver()
             self._grid.wait()
         self._save(released=uplink.released)
-        if self._delivery and self._delivery.failure:
-            raise NoModel(f"the study failed: {self._delivery.failure}")
+        if self._relay.delivery and self._relay.delivery.failure:
+            raise NoModel(f"the study failed: {self._relay.delivery.failure}")
         log.info("the study is over")
 
     @property
     def _terms(self) -> Terms:
         return self._grid.terms or Terms()
-
-    @property
-    def _folder(self) -> Path:
-        return store.records_of(self._state / self._terms.study)
 
     def _resume(self) -> None:
         """Takes up the last study, if it had finished: its hospitals may still need the result."""
@@ -94,60 +93,81 @@ class _LocalServer:
             state = ServerState.FromString(saved.body)
             if state.request.step == FINISH:
                 self._grid.announce(state.terms)
-                self._study = state.terms.run, state.terms.edition
-                self._owe(Payload(state.request.SerializeToString(), saved.blobs))
-                self._patience = LINGER if state.released else PARTING
-                self._found_finished = True
+                self._take_up(Found.RELEASED if state.released else Found.FINISHED)
+                self._last = Payload(state.request.SerializeToString(), saved.blobs)
 
     def _follow_terms(self) -> None:
-        terms = self._terms
-        if terms.run and self._study != (terms.run, terms.edition):
-            self._study, self._patience = (terms.run, terms.edition), PARTING
-            self._found_finished = False
-            self._relay, self._delivery = Relay(self._grid, self._kit, self._folder), None
+        if self._terms.run and self._study != (self._terms.run, self._terms.edition):
+            self._take_up(Found.RUNNING)
             self._save()
-            log.info(f"relaying the study {terms.study}")
+            log.info(f"relaying the study {self._terms.study}")
 
-    def _poll(self, payload: Payload) -> Payload | None:
-        self._follow_terms()
-        request = Request.FromString(payload.body)
-        if (request.run, request.edition) != self._study:
-            return None
-        if request.step != FINISH:
-            return self._relay.poll(payload) if self._relay else None
-        if not self._delivery:
-            self._owe(payload)
+    def _take_up(self, found: Found) -> None:
+        terms = self._terms
+        self._study, self._found, self._last = (terms.run, terms.edition), found, None
+        self._relay = Relay(self._grid, self._kit, store.records_of(self._state / terms.study))
+
+    def _attempts(self, payload: Payload) -> Iterator[Payload | None]:
+        """Nothing at each look, until there is an answer for the parent."""
+        request, is_sent = Request.FromString(payload.body), False
+        while True:
+            self._follow_terms()
+            relay = self._relay
+            if (request.run, request.edition) != self._study:
+                yield None
+            elif request.step == FINISH:
+                yield self._confirmations(request, payload)
+            else:
+                if not is_sent:
+                    totals, config = (
+                        flower.to_arrays(payload),
+                        ConfigRecord({"request": payload.body}),
+                    )
+                    relay.fanout.push(
+                        relay.configure_train(request.round, totals, config, self._grid)
+                    )
+                    is_sent = True
+                total, _ = relay.aggregate_train(request.round, relay.fanout.pull())
+                yield None if total is None else flower.from_arrays(total)
+
+    def _confirmations(self, request: Request, payload: Payload) -> Payload | None:
+        if not self._last:
+            self._last = payload
             self._save()
-        assert self._delivery
-        self._delivery.poll()
-        missing = self._delivery.missing()
+        delivery = self._deliver()
+        assert delivery
+        missing = delivery.missing()
         news = any(member.awaited and member.name not in missing for member in request.members)
-        if not missing or (news and monotonic() - self._delivery.last_news > PATIENCE):
-            return Payload(self._delivery.answer.SerializeToString())
+        if not missing or (news and monotonic() - delivery.last_news > PATIENCE):
+            return Payload(delivery.answer.SerializeToString())
         return None
 
-    def _owe(self, payload: Payload) -> None:
-        self._delivery = Delivery(self._grid, self._folder, payload, self._terms.drop_after)
+    def _deliver(self) -> Delivery | None:
+        if self._last:
+            rounds = Request.FromString(self._last.body).ending.rounds
+            self._relay.deliver(self._last, rounds, self._terms.drop_after)
+        return self._relay.delivery
 
     def _save(self, released: bool = False) -> None:
-        state = ServerState(terms=self._terms, released=released)
-        if self._delivery:
-            state.request.CopyFrom(self._delivery.request)
-        blobs = self._delivery.totals if self._delivery else ()
-        store.save(self._folder / _RECORD, Payload(state.SerializeToString(), blobs))
+        last = self._last or Payload(b"")
+        request = Request.FromString(last.body)
+        state = ServerState(terms=self._terms, request=request, released=released)
+        store.save(self._relay.folder / _RECORD, Payload(state.SerializeToString(), last.blobs))
 
     def _may_exit(self, uplink: Uplink) -> bool:
-        delivery = self._delivery
+        delivery = self._relay.delivery
         if self._stay or not delivery or not delivery.over() or not self._terms.ended:
             return False
-        next_study = any(s.state == Status.WAITING for s in self._grid.statuses().values())
-        if next_study and self._found_finished:
-            return False  # a parent that has only just started may release it from the last one
-        if uplink.released:
-            return True
-        if delivery.missing():  # if nobody here has the result, the parent says how long to wait
-            return bool(delivery.answer.confirmed or uplink.outage())
-        return not next_study and monotonic() - delivery.last_news > self._patience
+        scene = Scene(
+            self._found,
+            any(each.state == Status.WAITING for each in self._grid.statuses().values()),
+            uplink.released,
+            bool(uplink.outage()),
+            bool(delivery.answer.confirmed),
+            not delivery.missing(),
+            monotonic() - delivery.last_news,
+        )
+        return may_exit(scene)
 
 
 def run_local_server(

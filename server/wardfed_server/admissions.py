@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from wardfed_client.settings.study import Study
+from wardfed_common.study import Agreement
 from wardfed_common.wire_pb2 import Notice, ServerState, Status
 from wardfed_server import membership
 from wardfed_server.membership import Review
@@ -12,7 +12,7 @@ Statuses = Mapping[str, Status]
 
 
 class Admissions:
-    def __init__(self, study: Study, roster: LiveRoster) -> None:
+    def __init__(self, study: Agreement, roster: LiveRoster) -> None:
         self.notices: dict[str, Notice] = {}
         """By session."""
         self._study, self._roster = study, roster

@@ -7,9 +7,9 @@ again when it restarts, and stand still while it cannot hear.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from wardfed_client.settings.study import Waiting
 from wardfed_common.logs import log
 from wardfed_common.protocol.tree import is_in_transit, way_to
+from wardfed_common.study import Waiting
 from wardfed_common.wire_pb2 import TRAIN, Member, Request, Status
 
 USUAL_ROUNDS = 3  # a deadline is at least this many of the hospital's usual rounds

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from wardfed_common.crypto.kit import Kit
 from wardfed_common.crypto.signatures import signed_head
-from wardfed_common.protocol.admission import study_fingerprint
 from wardfed_common.protocol.ledger import FORMAT, Entry, digest_of, line_of
 from wardfed_common.storage import store
+from wardfed_common.study import study_fingerprint
 from wardfed_common.wire_pb2 import FINISH, Contribution, ServerState, Step, Sum
 
 

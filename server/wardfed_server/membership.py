@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from wardfed_client.settings.sections import TABLE_KINDS
-from wardfed_client.settings.study import FEWEST_HOSPITALS, HANDFUL, Study
 from wardfed_common.names import listed
-from wardfed_common.wire_pb2 import Member, Notice, Rows, ServerState, Status
+from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL
+from wardfed_common.wire_pb2 import MEANS, Exposure, Member, Notice, Rows, ServerState, Status
 
 
 @dataclass(frozen=True)
@@ -84,21 +83,24 @@ def is_quorum(members: Sequence[Member], absent: Collection[str], quorum: int) -
     return len(present) >= quorum and sum(member.many_rows for member in present) >= large
 
 
-def exposed_if_held(state: ServerState, absent: Collection[str], study: Study) -> set[str]:
+def exposed_if_held(
+    state: ServerState, absent: Collection[str], exposes: "Exposure.ValueType"
+) -> set[str]:
     """Absent members whose last candidates may not stand in for them.
 
     When a held candidate is replaced, the totals differ by that alone. So those who went together
-    must hide a patient between them. A Hessian shows more than a gradient step, and needs more.
+    must hide a patient between them. Products show more than means, and need more.
     """
     together: defaultdict[int, list[Member]] = defaultdict(list)
     for member in state.request.members:
         if member.name in absent:
             together[state.last_fresh.get(member.name, 0)].append(member)
-    hessians = study.model.kind in TABLE_KINDS and not study.training.by_gradient
 
     def hides(group: Sequence[Member]) -> bool:
         wide = len(group) >= FEWEST_HOSPITALS or any(member.many_rows for member in group)
-        return sum(HANDFUL - m.rows_lacking for m in group) >= HANDFUL and (wide or not hessians)
+        return sum(HANDFUL - m.rows_lacking for m in group) >= HANDFUL and (
+            wide or exposes == MEANS
+        )
 
     return {member.name for group in together.values() if not hides(group) for member in group}
 

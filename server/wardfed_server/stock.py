@@ -1,15 +1,15 @@
-"""Flower's own SuperLink as a Tree, with every hospital directly under the central server.
+"""Flower's own SuperLink in place of wardfed's links, with every hospital directly under it.
 
 That runtime has no mutual TLS, so each SuperNode is first asked to sign a challenge with the key
-in its kit. Until it has, it gets no message.
+in its kit. From then on it is a connection like any other.
 """
 
 import os
-import uuid
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from math import inf
 
 from cryptography import x509
 from flwr.app import Message
@@ -17,108 +17,52 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
-from wardfed_common.crypto.identity import Identity, Role, signer
+from wardfed_common.crypto.identity import Role, signer
 from wardfed_common.crypto.kit import Kit
+from wardfed_common.link.frames import Letter
+from wardfed_common.link.grid import Connection, LinkGrid
 from wardfed_common.logs import log
 from wardfed_common.names import SERVER
 from wardfed_common.payload import Payload
 from wardfed_common.protocol import flower
-from wardfed_common.protocol.admission import admit
-from wardfed_common.protocol.tree import (
-    LONGEST_REASON,
-    SECOND_COPY,
-    Tree,
-    Wakeup,
-    node_id,
-    status_after,
-)
-from wardfed_common.wire_pb2 import Hello, Notice, SignedHello, Status, Terms
+from wardfed_common.protocol.tree import LONGEST_REASON, SECOND_COPY, Wakeup
+from wardfed_common.wire_pb2 import Hello, SignedHello
 
 _OnReply = Callable[[Message], None]
 
 
-@dataclass
-class _Node:
-    id: int
-    peer: Identity
-    hello: Hello
-    verdict: Notice | None = None
-    delivered: str = ""
-    """Our id of the last message that it was sent."""
-
-
-class StockTree(Tree):
+class StockGrid(LinkGrid):
     def __init__(self, grid: Grid, kit: Kit) -> None:
         super().__init__(SERVER, Wakeup())
-        self._grid, self._kit = grid, kit
-        self._terms = Terms()
-        self._challenge = os.urandom(32)
+        self._flower, self._kit, self._challenge = grid, kit, os.urandom(32)
         self._greeted: set[int] = set()
-        self._nodes: dict[str, _Node] = {}
-        self._spares: dict[str, _Node] = {}
-        """Second SuperNodes with a hospital's kit. One that restarts is that for a while."""
-        self._letters: dict[int, tuple[str, Message]] = {}
+        self._supernodes: dict[int, Connection] = {}
         self._in_flight: dict[str, _OnReply] = {}
-        self._replies: dict[str, Message] = {}
-
-    def announce(self, terms: Terms) -> None:
-        self._terms = terms
-
-    def dismiss(self, child: str, notice: Notice) -> None:
-        if child in self._nodes:
-            self._rule(self._nodes.pop(child), notice)
-
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        letters = {each.metadata.dst_node_id: (uuid.uuid4().hex, each) for each in messages}
-        self._letters |= letters
-        return [id_ for id_, _ in letters.values()]
-
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        replies, self._replies = self._replies, {}
-        return [replies[id_] for id_ in message_ids if id_ in replies]
 
     def wait(self) -> None:
-        online = set(self._grid.get_node_ids())
+        online = set(self._flower.get_node_ids())
         for stranger in online - self._greeted:
-            self._send(stranger, flower.HELLO, Payload(self._challenge), self._take_hello)
+            self._post(stranger, flower.HELLO, Payload(self._challenge), self._take_hello)
         self._greeted = online
-        for name, node in list(self._nodes.items()):
-            if node.id in online:
-                self._serve(node)
-                continue
-            del self._nodes[name]
-            if node.verdict is not None:
-                self._amend(name, state=Status.GONE)
-        for name in self._spares.keys() - self._nodes.keys():
-            self._nodes[name] = self._spares.pop(name)
-        for reply in self._grid.pull_messages(list(self._in_flight)) if self._in_flight else []:
+        for gone in self._supernodes.keys() - online:
+            self.depart(self._supernodes.pop(gone))
+        for node, connection in self._supernodes.items():
+            for item in connection.outbox.drain():
+                if isinstance(item, Letter):
+                    on_reply = partial(self._take_reply, connection, item)
+                    self._post(node, item.type, item.payload, on_reply)
+                elif item.notice.text:
+                    notice = Payload(item.notice.SerializeToString())
+                    self._post(node, flower.NOTICE, notice, lambda _: None)
+        for reply in self._flower.pull_messages(list(self._in_flight)) if self._in_flight else []:
             self._in_flight.pop(reply.metadata.reply_to_message_id)(reply)
         super().wait()
 
-    def _send(self, node: int, kind: str, payload: Payload, on_reply: _OnReply) -> None:
+    def _post(self, node: int, kind: str, payload: Payload, on_reply: _OnReply) -> None:
         message = Message(flower.content(payload, inline=True), node, kind, ttl=flower.LIFETIME)
-        (id_,) = self._grid.push_messages([message])
+        (id_,) = self._flower.push_messages([message])
         if id_:  # or the SuperNode has just gone
             self._in_flight[id_] = on_reply
-
-    def _serve(self, node: _Node) -> None:
-        name = node.peer.name
-        verdict = admit(node.peer.parent, node.peer, node.hello, self._terms)
-        if verdict.kind == Notice.REFUSE:
-            self.dismiss(name, verdict)
-        elif verdict != node.verdict:
-            self._rule(node, verdict)
-        id_, message = self._letters.get(node_id(name), (node.delivered, None))
-        if message and id_ != node.delivered and verdict.kind == Notice.WELCOME:
-            node.delivered, about = id_, message.metadata
-            on_reply = partial(self._take_answer, node, id_)
-            self._send(node.id, about.message_type, flower.payload_of(message), on_reply)
-
-    def _rule(self, node: _Node, notice: Notice) -> None:
-        node.verdict = notice
-        self._note(status_after(node.peer.name, node.hello, notice))
-        if notice.text:
-            self._send(node.id, flower.NOTICE, Payload(notice.SerializeToString()), lambda _: None)
 
     def _take_hello(self, reply: Message) -> None:
         source = reply.metadata.src_node_id
@@ -138,24 +82,15 @@ class StockTree(Tree):
             log.warning(f"refused SuperNode {source}: {error}")
             return
         hello.session = str(source)
-        if peer.name in self._nodes and self._nodes[peer.name].id != source:
+        if peer.name in self._connections:  # as after a restart, until the first goes offline
             log.warning(f"a second {peer.name} waits, as SuperNode {source}: {SECOND_COPY}")
-            self._spares[peer.name] = _Node(source, peer, hello)
-        else:
-            self._nodes[peer.name] = _Node(source, peer, hello)
+        self._supernodes[source] = self.arrive(replace(peer, parent=SERVER), hello)
+        self._supernodes[source].heard = inf  # the SuperLink watches its beats
 
-    def _take_answer(self, node: _Node, id_: str, reply: Message) -> None:
-        name = node.peer.name
-        if self._nodes.get(name) is not node:
-            return  # it has gone offline since, and is asked again when it is back
-        if reply.has_error() and reply.error.code == ErrorCode.NODE_UNAVAILABLE:
-            node.delivered = ""
-            return
-        if reply.has_error():
-            self._amend(name, state=Status.FAILED, reason=str(reply.error.reason)[:LONGEST_REASON])
-            return
-        current, asked = self._letters[node_id(name)]
-        exchange = int(asked.metadata.group_id) if current == id_ else 0
-        payload, kind = flower.payload_of(reply), asked.metadata.message_type
-        self._replies[id_] = flower.arrived(payload, kind, exchange, node_id(name), reply_to=id_)
-        self._amend(name, answered=exchange, activity=self._statuses[name].activity + 1)
+    def _take_reply(self, connection: Connection, letter: Letter, reply: Message) -> None:
+        if not reply.has_error():
+            self.take_answer(connection, replace(letter, payload=flower.payload_of(reply)))
+        elif reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+            self._send(connection)
+        else:
+            self.take_failure(connection, str(reply.error.reason))

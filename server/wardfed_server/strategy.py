@@ -1,210 +1,145 @@
-"""The central server's strategy: FedPD's rounds, its skip coin and its stopping, on sealed sums.
+"""FedPD's server side, as a Flower strategy over sealed sums.
 
-FedAvg differs only in what hospitals compute, so this strategy runs the baseline too.
+Each round, hospitals send their candidates and get back the average. The server decides
+
+    whether a round is sent at all   by a coin that all share           `next_round`
+    when rounds may stop             by the distance from agreement     `stop_below`
+    who must answer                  and whose last candidate will do   `indispensable`
+
+It cannot read what it adds, and knows no model. FedAvg differs only in what hospitals compute, and
+so does a sum that is not a round, so this strategy runs those too.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from math import ceil
+from typing import cast
 
-from wardfed_client.settings.study import Study
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+
 from wardfed_common.crypto import sealed_sum
 from wardfed_common.crypto.kit import Kit
-from wardfed_common.logs import log
-from wardfed_common.names import listed
 from wardfed_common.payload import Payload
+from wardfed_common.protocol import flower
 from wardfed_common.protocol.aggregation import Aggregation
 from wardfed_common.protocol.answers import fresh
-from wardfed_common.protocol.delivery import REMINDER
-from wardfed_common.protocol.ledger import LEDGER
-from wardfed_common.protocol.round_log import describe
-from wardfed_common.protocol.tree import Tree, is_lost
+from wardfed_common.protocol.tree import Tree
 from wardfed_common.storage import store
-from wardfed_common.wire_pb2 import FINISH, GATHER, Answer, Member, Sum, Terms, View
-from wardfed_server import ledger, membership
+from wardfed_common.study import Agreement, Training
+from wardfed_common.wire_pb2 import EVALUATE, FINISH, SET_UP, TRAIN, Answer, ServerState, Sum
+from wardfed_server import membership
 from wardfed_server import schedule as schedules
-from wardfed_server.admissions import Admissions, Statuses
-from wardfed_server.attendance import Attendance
-from wardfed_server.hearing import REDIAL, Hearing
-from wardfed_server.membership import Review
-from wardfed_server.roster import LiveRoster
+from wardfed_server.members import Members
+from wardfed_server.record import Record
 from wardfed_server.schedule import Schedule
 
-FIRST_REMINDER = 2.0  # seconds
-BEATS_A_DEADLINE = 10
+
+def next_round(coins: Sequence[bool], after: int) -> int | None:
+    """The first round that the coin does not skip; None if all have been run."""
+    return next((k for k in range(after + 1, len(coins) + 1) if coins[k - 1]), None)
+
+
+def stop_below(state: ServerState, training: Training) -> float:
+    """Hospitals can sit still around a centre that is about to move, if it was averaged from other
+    members or older candidates. After a second whole round they cannot."""
+    return training.tolerance * (state.fresh_rounds >= 2 and training.skip_probability == 0)
+
+
+def indispensable(state: ServerState, training: Training) -> set[str]:
+    """The members whose held candidate will not do, however long they take."""
+    request = state.request
+    everyone = request.step != TRAIN or state.settled or request.totals[-1].layout.step != TRAIN
+    # Half of the rounds that were left are kept back, so that the rest can still reach their own
+    # fit if the absent hospital is dropped.
+    last = {member.name: state.last_fresh.get(member.name, 0) for member in request.members}
+    return {
+        name
+        for name, seen in last.items()
+        if everyone or request.round > seen + ceil((training.rounds - seen) / 2)
+    }
 
 
 class FedPD(Aggregation):
-    def __init__(
-        self,
-        tree: Tree,
-        kit: Kit,
-        study: Study,
-        digests: Mapping[str, bytes],
-        schedule: Schedule,
-        folder: Path,
-    ) -> None:
-        """`folder` is the study's."""
-        super().__init__(tree, kit, store.records_of(folder))
-        self.schedule, self.roster = schedule, LiveRoster(kit)
-        self._study, self._digests, self._lock = study, digests, kit.lock_key()
-        self._record, self._ledger = schedules.record_in(folder), folder / LEDGER
+    def __init__(self, tree: Tree, kit: Kit, study: Agreement, record: Record) -> None:
+        super().__init__(tree, kit, store.records_of(record.folder))
+        self.members = Members(tree, kit, study, record)
+        self._study, self._record, self._lock = study, record, kit.lock_key()
         self._coins = study.training.communicated()
-        self._admissions = Admissions(study, self.roster)
-        self._attendance = Attendance(study.waiting, schedule.state.usual)
-        self._hearing = Hearing(tree, study.waiting.quorum)
-        self._started = self._below_quorum_at = tree.now
-        self._remind_at = self._started + FIRST_REMINDER
-        self._paused = False
-        self._has_started = schedule.state.sums > 0
+        self._absent: tuple[set[str], set[str]] = set(), set()
+        """Those who hold the sum up, and those who would however many others answered."""
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """The arrays are the last totals, still encrypted."""
+        state = self._record.schedule.state
+        request, missed = state.request, self.members.attendance.missed()
+        if request.step != SET_UP:
+            request.step = TRAIN if config["round-is-due"] else EVALUATE
+            request.round, request.stop_below = server_round, cast(float, config["stop-below"])
+        needed = indispensable(state, self._study.training)
+        if missed - needed:
+            needed |= membership.exposed_if_held(state, missed - needed, request.totals[-1].exposes)
+        excused = missed - needed
+        if not membership.is_quorum(request.members, excused, self._study.waiting.quorum):
+            excused = set()
+        for member in request.members:
+            member.awaited = member.name not in excused
+        self._absent = missed - excused, needed
+        return self.messages(request, arrays)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        total, metrics = super().aggregate_train(server_round, replies)
+        if total is None:
+            self.members.say_who_is_missing(*self._absent)
+            return None, None
+        state, made = self._record.schedule.state, Answer.FromString(total["body"].data).sum
+        self.members.observe(self.answered(state.request))
+        held = {member.name for member in state.request.members} - fresh(made)
+        if made.contributions and membership.exposed_if_held(state, held, made.exposes):
+            return None, None  # some came back after all, and the rest no longer hide each other
+        return total, metrics
 
     def combine(self, parts: Sequence[sealed_sum.Chunks], described: Sum) -> sealed_sum.Chunks:
         return sealed_sum.unlock(parts, described, self._lock)
 
     def train(self) -> None:
         """Runs until the study has an ending. Flower's own loop can neither stop nor resume."""
-        ledger.complete(self._ledger, self.schedule.state)
-        self._save(Schedule.of(self.schedule.payload))
-        self.tree.announce(self.terms())
-        while self.schedule.request.step != FINISH:
-            self._follow_the_key()
-            statuses = self.tree.statuses()
-            left = self._admissions.let_go(self.schedule.state, statuses)
-            if left != set(self.schedule.state.left):
-                self._save(schedules.with_left(self.schedule, left))
-            self._has_started = self._has_started or self._may_start(statuses)
-            if self._has_started and (following := self._change(statuses) or self._exchange()):
-                self._save(following)
-                self._remind_at, self._paused = self.tree.now + REMINDER, False
+        members = self.members
+        self.tree.announce(members.terms())
+        while (request := self._record.schedule.request).step != FINISH:
+            following = members.review(self.answered(request))
+            if members.has_started and (following := following or self._exchange()):
+                members.move_on(following)
             else:
-                self.tree.announce(self.terms())
+                self.tree.announce(members.terms())
                 self.tree.wait()
 
-    def terms(self) -> Terms:
-        terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
-        terms.MergeFrom(self.schedule.state.terms)
-        terms.ClearField("settings")
-        terms.digests.update(self._digests)
-        waiting = self._study.waiting
-        terms.drop_after = waiting.drop_after
-        terms.beat = min(waiting.deadline, waiting.drop_after) / BEATS_A_DEADLINE
-        return terms
-
-    def _save(self, schedule: Schedule) -> None:
-        schedule.state.usual.update(self._attendance.usual)
-        ledger.record(self.kit, self.schedule.state, schedule.state, schedule.dropped)
-        store.save(self._record, schedule.payload)
-        ledger.complete(self._ledger, schedule.state)
-        self.schedule = schedule
-
-    def _follow_the_key(self) -> None:
-        """A study that has not started yet does not start under a key that has been retired."""
-        state, key_id = self.schedule.state, self.roster.now().key_id
-        if state.request.step == GATHER and state.terms.key_id != key_id:
-            anew = schedules.begin(self._study, state.terms.settings, key_id)
-            self._save(schedules.with_left(anew, state.left))
-            self.tree.announce(self.terms())
-
-    def _may_start(self, statuses: Statuses) -> bool:
-        """Each edition first waits for those on the roster who have never been members, and
-        for those whose leaving would end it at once."""
-        state, waiting = self.schedule.state, self._study.waiting
-        callers = self._admissions.callers(statuses)
-        known = {member.name for each in state.counted for member in each.members}
-        known |= {*callers, *(member.name for member in state.request.members)}
-        missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
-        missing |= self._admissions.needed_back(state, statuses)
-        now = self.tree.now
-        if len(known) < waiting.quorum:
-            self._below_quorum_at = now
-        # If the quorum has come at the end of an outage, the others are on their way.
-        settled = now - self._below_quorum_at > min(REDIAL, waiting.start_after)
-        if missing and not (settled and now - self._started > waiting.start_after):
-            self.tree.view = View(server=self.tree.server, doing="start", waiting_for=missing)
-            self._remind(f"{len(callers)} hospitals are here; waiting for {listed(missing)}")
-            return False
-        if missing:
-            log.warning(f"starting without {listed(missing)}, who may join later")
-        return True
-
-    def _change(self, statuses: Statuses) -> Schedule | None:
-        """A set-up, or an ending, at the start and when the members or their rows have changed."""
-        state, request = self.schedule.state, self.schedule.request
-        if request.step == GATHER:
-            callers = self._admissions.callers(statuses)
-            review = membership.first_review(callers, self._study.waiting.quorum)
-        else:
-            self._observe(statuses)
-            review = self._admissions.review(state, statuses, self._attendance.overdue())
-            if membership.same(review.members, request.members):
-                return None
-            _log_change(request.members, review)
-        if review.obstacle:
-            following = schedules.ended(
-                self.schedule, review.members, review.obstacle, failed=False
-            )
-        else:
-            following = schedules.set_up(self.schedule, review.members, review.width)
-        return replace(following, dropped=review.dropped)
-
-    def _observe(self, statuses: Statuses) -> None:
-        request = self.schedule.request
-        self._hearing.observe(request.members, statuses)
-        self._attendance.observe(request, statuses, self.answered(request), self._hearing.now)
-
     def _exchange(self) -> Schedule | None:
-        request, missed = self.schedule.request, self._attendance.missed()
-        needed = schedules.indispensable(self.schedule, self._study.training)
-        needed |= membership.exposed_if_held(self.schedule.state, missed - needed, self._study)
-        excused = missed - needed
-        if not membership.is_quorum(request.members, excused, self._study.waiting.quorum):
-            excused = set()
-        for member in request.members:
-            member.awaited = member.name not in excused
-        result = self.poll(Payload(request.SerializeToString(), self.schedule.totals))
-        if result is None:
-            self._say_who_is_missing(missed - excused, needed)
+        schedule, training = self._record.schedule, self._study.training
+        due = next_round(self._coins, schedule.request.after)
+        server_round, totals = due or training.rounds, Payload(b"", schedule.totals)
+        config = {"round-is-due": bool(due), "stop-below": stop_below(schedule.state, training)}
+        arrays = flower.to_arrays(totals)
+        self.fanout.push(
+            self.configure_train(server_round, arrays, ConfigRecord({**config}), self.tree)
+        )
+        total, metrics = self.aggregate_train(server_round, self.fanout.pull())
+        if total is None or metrics is None:
             return None
-        answer = Answer.FromString(result.body)
-        self._observe(self.tree.statuses())
-        if answer.failure:
-            return schedules.ended(self.schedule, request.members, answer.failure, failed=True)
-        stale = {member.name for member in request.members} - fresh(answer.sum)
-        if membership.exposed_if_held(self.schedule.state, stale, self._study):
-            return None  # some came back after all, and the rest no longer hide each other
-        training = self._study.training
-        return schedules.after_sum(self.schedule, training, self._coins, answer, result.blobs[0])
-
-    def _say_who_is_missing(self, holding_up: set[str], needed: set[str]) -> None:
-        request, waiting = self.schedule.request, self._study.waiting
-        why, advice = f"below the quorum of {waiting.quorum}", ""
-        if self._hearing.cut_off_for > min(waiting.deadline, REMINDER):
-            statuses = self.tree.statuses()
-            holding_up = {member.name for member in request.members if is_lost(member, statuses)}
-            advice = ". The fault may be in this server's own link, so nobody is dropped"
-        elif holding_up & needed:
-            why = "as it cannot use a held candidate"
-        if holding_up and not self._paused:
-            self._remind_at = 0
-        self._paused = self._paused or bool(holding_up)
-        if holding_up:
-            self.tree.view.doing = f"{describe(request)} is paused"
-            self._remind(f"{self.tree.view.doing}, {why}: waiting for {listed(holding_up)}{advice}")
-        else:
-            self._remind(f"{describe(request)}: waiting for {listed(self.tree.view.waiting_for)}")
-
-    def _remind(self, text: str) -> None:
-        if self.tree.now >= self._remind_at:
-            self._remind_at = self.tree.now + REMINDER
-            log.info(text)
+        return _following(schedule, flower.from_arrays(total), metrics, training)
 
 
-def _log_change(members: Sequence[Member], review: Review) -> None:
-    for name, reason in review.dropped.items():
-        log.warning(f"dropped {name}: {reason}")
-    before = {member.name: member.rows_id for member in members}
-    for member in [] if review.obstacle else review.members:
-        if member.name not in before:
-            log.info(f"{member.name} becomes a member of the study")
-        elif member.rows_id != before[member.name]:
-            log.info(f"{member.name} has new rows")
+def _following(
+    schedule: Schedule, total: Payload, metrics: MetricRecord, training: Training
+) -> Schedule:
+    answer = Answer.FromString(total.body)
+    if answer.failure:
+        return schedules.ended(schedule, schedule.request.members, answer.failure, failed=True)
+    if answer.done:
+        return schedules.finished(schedule, answer.converged)
+    following = schedules.after_sum(schedule, answer.sum, total.blobs[0])
+    following.state.settled = 0 < training.tolerance >= cast(float, metrics["distance"])
+    return following

@@ -2,56 +2,42 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from wardfed_client.settings.study import Study, check_hospitals, read_study
 from wardfed_common.crypto.kit import Kit, Roster
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log, log_ending
 from wardfed_common.names import listed
 from wardfed_common.payload import Payload
-from wardfed_common.protocol.admission import check_unchanged, digests, fingerprints
 from wardfed_common.protocol.delivery import Delivery
 from wardfed_common.protocol.tree import Tree
 from wardfed_common.storage import store
+from wardfed_common.study import Agreement, check_hospitals, check_unchanged
 from wardfed_common.wire_pb2 import FINISH, Member, Request
 from wardfed_server import schedule as schedules
 from wardfed_server import summary
+from wardfed_server.record import Record
 from wardfed_server.schedule import Schedule
 from wardfed_server.strategy import FedPD
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A study that has been checked against the kit and the state folder."""
-
-    kit: Kit
-    study: Study
-    digests: Mapping[str, bytes]
-    folder: Path
-    schedule: Schedule
-
-
-def plan_study(kit: Kit, study_file: Path, state: Path) -> Plan:
-    study, roster = read_study(study_file), kit.roster()
+def schedule_of(kit: Kit, study: Agreement, state: Path) -> Schedule:
+    """Where the study stands, once it has been checked against the kit and the state folder."""
+    roster, folder = kit.roster(), state / study.name
     check_roster(study, roster)
-    settings, folder = fingerprints(study, study_file), state / study.name
     saved = store.load_first(schedules.record_in(folder))
     if saved is None and (folder / summary.FILE).exists():
         raise store.Damaged(schedules.record_in(folder), "is missing")
     schedule = Schedule.of(saved) if saved else None
-    if schedule is None or (
-        schedule.request.exchange == 0 and not _is_of(schedule, study, settings, roster)
-    ):
-        schedule = schedules.begin(study, settings, roster.key_id)
-    check_unchanged(study.name, schedule.state.terms.settings, settings)
-    if study.edition != schedule.request.edition:
-        schedule = _next_edition(schedule, study, roster, folder)
-    return Plan(kit, study, digests(kit, study, study_file), folder, schedule)
+    if schedule is None or (schedule.request.exchange == 0 and not _is_of(schedule, study, roster)):
+        return schedules.begin(study, roster.key_id)
+    check_unchanged(study.name, schedule.state.terms.settings, study.fingerprints)
+    is_same = study.edition == schedule.request.edition
+    return schedule if is_same else _next_edition(schedule, study, roster, folder)
 
 
-def check_roster(study: Study, roster: Roster) -> None:
+def check_roster(study: Agreement, roster: Roster) -> None:
     check_hospitals(study, roster.hospitals)
     if study.analyst and study.analyst not in roster.analysts | roster.hospitals:
         raise WardfedError(f"analyst: {study.analyst} is not in the federation")
@@ -63,21 +49,22 @@ def check_roster(study: Study, roster: Roster) -> None:
         )
 
 
-def run_study(tree: Tree, plan: Plan) -> str:
+def run_study(tree: Tree, kit: Kit, study: Agreement, state: Path) -> str:
     """Returns why there is no model, or nothing if there is one."""
-    study = plan.study
-    if plan.schedule.request.step == FINISH:
+    schedule = schedule_of(kit, study, state)
+    if schedule.request.step == FINISH:
         log.info(f"the study {study.name} has already finished: serving its result again")
     else:
-        log.info(f"{'resuming' if plan.schedule.state.sums else 'starting'} the study {study.name}")
-    strategy = FedPD(tree, plan.kit, study, plan.digests, plan.schedule, plan.folder)
+        log.info(f"{'resuming' if schedule.state.sums else 'starting'} the study {study.name}")
+    record = Record(kit, state / study.name, schedule)
+    strategy = FedPD(tree, kit, study, record)
     strategy.train()
 
-    log_ending(strategy.schedule.request.ending)
-    delivery = _deliver(tree, plan, strategy)
+    log_ending(record.schedule.request.ending)
+    delivery = _deliver(strategy, study, record)
     if missing := delivery.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")
-    log.info(f"wrote {plan.folder / summary.FILE}")
+    log.info(f"wrote {record.folder / summary.FILE}")
     return _failure(delivery)
 
 
@@ -90,41 +77,37 @@ def _failure(delivery: Delivery) -> str:
     )
 
 
-def _deliver(tree: Tree, plan: Plan, strategy: FedPD) -> Delivery:
-    study, schedule, roster = plan.study, strategy.schedule, strategy.roster.now()
+def _deliver(strategy: FedPD, study: Agreement, record: Record) -> Delivery:
+    schedule, roster = record.schedule, strategy.members.roster.now()
     request = Request.FromString(schedule.request.SerializeToString())
     routes = roster.analysts | roster.hospitals
     if study.analyst in routes:
         request.members.append(Member(name=study.analyst, route=routes[study.analyst]))
-    payload = Payload(request.SerializeToString(), schedule.totals)
-    delivery = Delivery(tree, strategy.folder, payload, study.waiting.drop_after)
-    written = None
+    last, written = Payload(request.SerializeToString(), schedule.totals), None
     while True:
-        terms = strategy.terms()
+        terms = strategy.members.terms()
         terms.ended = terms.provisional = True
         terms.ended_with.extend(member.name for member in request.members)
-        tree.announce(terms)
-        delivery.poll()
-        over, answer, failure = delivery.over(), delivery.answer, _failure(delivery)
-        # The metrics come with the first confirmation.
-        if (answer.confirmed or request.ending.failed or over) and written != failure:
-            summary.write_summary(plan.folder, study, schedule.state, answer.report, failure)
+        strategy.tree.announce(terms)
+        metrics = strategy.deliver(last, request.ending.rounds, study.waiting.drop_after)
+        assert strategy.delivery
+        over, failure = strategy.delivery.over(), _failure(strategy.delivery)
+        if (metrics is not None or request.ending.failed or over) and written != failure:
+            figures = cast(Mapping[str, float], metrics or {})
+            summary.write_summary(record.folder, study, schedule.state, figures, failure)
             written = failure
         if over:
-            return delivery
-        tree.wait()
+            return strategy.delivery
+        strategy.tree.wait()
 
 
-def _is_of(schedule: Schedule, study: Study, settings: Mapping[str, bytes], roster: Roster) -> bool:
+def _is_of(schedule: Schedule, study: Agreement, roster: Roster) -> bool:
     terms = schedule.state.terms
-    return (dict(terms.settings), terms.edition, terms.key_id) == (
-        settings,
-        study.edition,
-        roster.key_id,
-    )
+    is_same = dict(terms.settings) == study.fingerprints and terms.edition == study.edition
+    return is_same and terms.key_id == roster.key_id
 
 
-def _next_edition(schedule: Schedule, study: Study, roster: Roster, folder: Path) -> Schedule:
+def _next_edition(schedule: Schedule, study: Agreement, roster: Roster, folder: Path) -> Schedule:
     request = schedule.request
     if study.edition < request.edition or request.step != FINISH:
         raise WardfedError(

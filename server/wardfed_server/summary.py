@@ -2,19 +2,19 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
-from wardfed_client.settings.study import Study
-from wardfed_common.protocol.admission import study_fingerprint
 from wardfed_common.storage import store
-from wardfed_common.wire_pb2 import Report, ServerState
+from wardfed_common.study import Agreement, study_fingerprint
+from wardfed_common.wire_pb2 import ServerState
 
 FORMAT = 2
 FILE = "summary.json"
 
 
 def write_summary(
-    folder: Path, study: Study, state: ServerState, report: Report, failure: str
+    folder: Path, study: Agreement, state: ServerState, metrics: Mapping[str, float], failure: str
 ) -> None:
     ending = state.request.ending
     summary = {
@@ -27,7 +27,7 @@ def write_summary(
         "rounds": ending.rounds,
         "exchanges": state.sums,
         "hospitals": [] if failure else list(ending.hospitals),
-        "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(report.metrics.items())},
+        "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())},
         "fingerprint": study_fingerprint(state.terms.settings),
         "ledger": {"entries": state.request.head.entries, "head": state.request.head.digest.hex()},
         "communicated": study.training.communicated()[: ending.rounds],

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sums import KEYS, LOCK, RUN, merged, opened, relayed, sealed, summed, unlocked
-from wardfed_client.settings.study import FINEST_TOLERANCE
 from wardfed_common.crypto import bfv, fixed_point, keys, sealed_sum
 from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Values, narrow_steps
 from wardfed_common.errors import WardfedError
+from wardfed_common.study import FINEST_TOLERANCE
 
 RING = bfv.RINGS[0]
 CAPACITY = RING.degree - 1

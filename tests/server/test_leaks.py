@@ -8,9 +8,10 @@ import tomli_w
 from harness import FLAT, write_federation
 from in_memory import InMemory
 from table_studies import patient_study, patients, write_tables
-from wardfed_client.settings.study import Training, read_study
+from wardfed_client.settings.study import read_agreement, read_study
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.protocol import admission
+from wardfed_common.study import Training
 from wardfed_common.wire_pb2 import Notice, Request
 from wardfed_deploy.kits.federation import read_federation
 from wardfed_deploy.kits.provision import provision
@@ -53,11 +54,10 @@ def test_the_length_of_no_sum_follows_the_number_of_rows(tmp_path, monkeypatch):
 
 def test_a_local_server_cannot_test_a_guess_at_the_settings(tmp_path, monkeypatch):
     world, _ = finished(tmp_path / "one", patients(), monkeypatch)
-    study, sent = read_study(world.study), world.terms.SerializeToString()
     sent += world.start("h00").SerializeToString()
     provision(read_federation(write_federation(tmp_path / "f.toml", FLAT)), tmp_path / "other")
-    guesses = [*admission.fingerprints(study, world.study).values()]
-    guesses += admission.digests(read_kit(tmp_path / "other/a"), study, world.study).values()
+    guesses = [*read_agreement(world.study).fingerprints.values()]
+    guesses += read_agreement(world.study).digests(read_kit(tmp_path / "other/a")).values()
     assert not any(guess in sent for guess in guesses)
     assert all(digest in sent for digest in world.start("h01").settings.values())
 
@@ -68,7 +68,7 @@ def test_another_default_or_release_is_refused_by_name(tmp_path, monkeypatch):
     study = read_study(world.study)
 
     def verdict(study):
-        hello.settings.update(admission.digests(kit, study, world.study))
+        hello.settings.update(read_agreement(world.study).digests(kit))
         return admission.admit("server", kit.identity, hello, world.terms)
 
     assert verdict(study).kind == Notice.WELCOME

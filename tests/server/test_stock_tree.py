@@ -9,12 +9,13 @@ from flwr.common.constant import ErrorCode
 
 from harness import FLAT, quadratic, write_data
 from wardfed_client import stock
+from wardfed_client.settings.study import read_agreement
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.logs import log
 from wardfed_common.protocol import flower
 from wardfed_common.protocol.tree import Wakeup
-from wardfed_server.stock import StockTree
-from wardfed_server.study_run import plan_study, run_study
+from wardfed_server.stock import StockGrid
+from wardfed_server.study_run import run_study
 
 
 class SuperLink:
@@ -68,7 +69,9 @@ def test_a_supernode_is_waited_for_and_keeps_its_place(federation, monkeypatch, 
     monkeypatch.setattr(log, "propagate", True)
     flower.own_context()
     kit, link = read_kit(net.kits / "server"), SuperLink(configs, is_online)
-    assert not run_study(StockTree(link, kit), plan_study(kit, net.study, net.folder / "server"))
+    assert not run_study(
+        StockGrid(link, kit), kit, read_agreement(net.study), net.folder / "server"
+    )
     summary = json.loads((net.folder / "server/study/summary.json").read_text())
     assert (summary["rounds"], summary["hospitals"]) == (6, list("abc"))
     assert (net.folder / "c/study/model").exists()

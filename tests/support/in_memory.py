@@ -10,7 +10,7 @@ import uuid
 from harness import write_federation
 from wardfed_client.contract import Site
 from wardfed_client.runtime.hospital import Hospital
-from wardfed_client.settings.study import read_study
+from wardfed_client.settings.study import read_agreement, read_study
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.protocol import delivery, flower
 from wardfed_common.protocol.admission import admit
@@ -18,7 +18,7 @@ from wardfed_common.protocol.tree import Tree, Wakeup, node_id, status_after
 from wardfed_common.wire_pb2 import Request, Status
 from wardfed_deploy.kits.federation import read_federation
 from wardfed_deploy.kits.provision import provision
-from wardfed_server.study_run import plan_study, run_study
+from wardfed_server.study_run import run_study
 
 STEP = 50.0  # seconds that pass at a time
 
@@ -48,9 +48,9 @@ class InMemory(Tree):
     def run_to_the_end(self):
         for name in self.data:
             self.start(name)
-        plan = plan_study(read_kit(self.folder / "kits/server"), self.study, self.folder / "server")
-        run_study(self, plan)
-        return json.loads((plan.folder / "summary.json").read_text())
+        study, state = read_agreement(self.study), self.folder / "server"
+        run_study(self, read_kit(self.folder / "kits/server"), study, state)
+        return json.loads((state / study.name / "summary.json").read_text())
 
     def announce(self, terms):
         self.terms = terms

@@ -10,9 +10,9 @@ import numpy as np
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.averaging import Averaging
 from wardfed_client.contract import Arrays, Census, Objective, Progress
-from wardfed_client.settings.study import Training
 from wardfed_common.crypto.fixed_point import Values, Vector, narrow_steps
 from wardfed_common.errors import StudyError
+from wardfed_common.study import Training
 
 DEFAULT_RULE = fedpd.Rule(step_size=0.05, penalty=1.0, local_steps=5)
 

@@ -36,7 +36,7 @@ class Peaks(nn.Module):
         places = x.flatten(2)
         mean = places.mean(2, keepdim=True)
         anywhere = (places.amax(2, keepdim=True) + mean) / sqrt(places.shape[2])
-        return (places - mean) / 2 + anywhere - anywhere.mean(1, keepdim=True)
+        return 0.75 * (places - mean) + anywhere - anywhere.mean(1, keepdim=True)
 
 
 def saved_architecture(form: Form, data: Data, model: Model, file: Path) -> nn.Sequential:

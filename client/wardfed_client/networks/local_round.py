@@ -26,7 +26,8 @@ from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import pace
 from wardfed_client.networks.network import BATCH_SIZE, Network, forward, set_mode
 from wardfed_client.networks.weights import Weights
-from wardfed_client.settings.study import Study, Training
+from wardfed_client.settings.study import Study
+from wardfed_common.study import Training
 
 STEP_SIZE = 0.05
 LONGEST_GRADIENT = 5.0

@@ -109,7 +109,10 @@ class NetworkMethod:
         if losses[-_PATIENCE:].min() > losses[0] + _BLOWN_UP * max(abs(losses[0]), 1):
             raise StudyError(f"training has diverged: the loss is far above its start. {ADVICE}")
         weight = self._dual_weight(figures, notes)
-        now = pace.after(_pace(notes), figures.persistence, figures.loss, weight, all_fresh)
+        slowest = 1.0 if self.local.network.optimiser else pace.SLOWEST_PLAIN
+        now = pace.after(
+            _pace(notes), figures.persistence, figures.loss, weight, all_fresh, slowest
+        )
         return replace(
             mean.progress,
             notes={**mean.progress.notes, "curve": curve, "pace": np.array(now)},

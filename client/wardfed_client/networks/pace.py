@@ -23,6 +23,7 @@ from math import inf
 from typing import NamedTuple
 
 FASTEST = 10.0
+SLOWEST_PLAIN = 3.0  # plain clipped steps have no momentum of their own, and gain from some
 _NOISY, _STEADY = 0.5, 0.85  # persistences, between which the pace goes from 1 to the fastest
 _RECOVERY = 1.5  # of the ceiling, in a round
 _DRIFT = 1.05  # of κ at most, in a round, while a candidate is held
@@ -38,12 +39,19 @@ class Pace(NamedTuple):
     """Whether the last total had an absent hospital's older candidate."""
 
 
-def after(pace: Pace, persistence: float, loss: float, weight: float, all_fresh: bool) -> Pace:
+def after(
+    pace: Pace,
+    persistence: float,
+    loss: float,
+    weight: float,
+    all_fresh: bool,
+    slowest: float = 1.0,
+) -> Pace:
     """From the figures of a total, whose fresh candidates had the κ `weight`."""
     ceiling = pace.strides / 2 if loss > pace.loss else pace.ceiling * _RECOVERY
-    ceiling = min(max(ceiling, 1.0), FASTEST)
+    ceiling = min(max(ceiling, slowest), FASTEST)
     steadiness = max(persistence - _NOISY, 0) / (_STEADY - _NOISY)
-    strides = min(1 + (FASTEST - 1) * steadiness**2, ceiling)
+    strides = min(max(1 + (FASTEST - 1) * steadiness**2, slowest), ceiling)
     is_newly_held = not (all_fresh or pace.is_held)
     return Pace(strides, ceiling, loss, pace.weight if is_newly_held else weight, not all_fresh)
 

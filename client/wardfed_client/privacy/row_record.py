@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from wardfed_client.contract import Cohort, Grouped, Inspected, Keys
 from wardfed_client.settings.sections import TABLE_KINDS
-from wardfed_client.settings.study import HANDFUL, Study
+from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.payload import Payload, in_memory
 from wardfed_common.storage import store
+from wardfed_common.study import HANDFUL
 from wardfed_common.wire_pb2 import Rows
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wardfed_client.results.page import Section, with_section
-from wardfed_common.protocol.admission import study_fingerprint
+from wardfed_common.study import study_fingerprint
 from wardfed_common.wire_pb2 import Request
 
 _PACKAGES = ("wardfed", "flwr", "tenseal", "numpy")

@@ -17,7 +17,7 @@ from wardfed_client.runtime import shared_state as bases
 from wardfed_client.runtime.disclosure import disclosure_of
 from wardfed_client.runtime.journal import Journal
 from wardfed_client.runtime.shared_state import Basis
-from wardfed_client.settings.study import check_hospitals, read_study
+from wardfed_client.settings.study import agreement_of, read_study
 from wardfed_common.crypto import fixed_point, sealed_sum
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_common.crypto.keys import HospitalKeys
@@ -26,8 +26,9 @@ from wardfed_common.crypto.signatures import sign_contribution
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.logs import log, log_ending
 from wardfed_common.payload import Payload, spool
-from wardfed_common.protocol.admission import PROTOCOL, digests, fingerprints
+from wardfed_common.protocol.admission import PROTOCOL
 from wardfed_common.storage import store
+from wardfed_common.study import check_hospitals
 from wardfed_common.wire_pb2 import (
     EVALUATE,
     FINISH,
@@ -56,13 +57,14 @@ def site_of(
 
 def introduction(kit: Kit, site: Site) -> Hello:
     """A hello with nothing in it that comes from data."""
-    check_hospitals(site.study, [kit.name])
+    agreement = agreement_of(site.study, site.study_file)
+    check_hospitals(agreement, [kit.name])
     return Hello(
         protocol=PROTOCOL,
         session=uuid.uuid4().hex,
         study=site.study.name,
         edition=site.study.edition,
-        settings=digests(kit, site.study, site.study_file),
+        settings=agreement.digests(kit),
         key_ids=kit.key_ids(),
     )
 
@@ -76,7 +78,9 @@ class Hospital:
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
         self._problems: dict[bytes, Problem] = {}
-        self.journal = Journal(self.folder, site.study, fingerprints(site.study, site.study_file))
+        self.journal = Journal(
+            self.folder, site.study, agreement_of(site.study, site.study_file).fingerprints
+        )
         self._disclosure = disclosure_of(kit, site, state)
 
     @cached_property
@@ -134,6 +138,14 @@ class Hospital:
         if isinstance(self.cohort, Grouped):
             self.cohort.check_others(basis.census)
         disclosure.compare(self.cohort, basis.census, basis.comparison)
+        if basis.evaluation is not None and request.totals[-1].layout.step == EVALUATE:
+            report = Report(loss=progress.loss, distance=progress.distance)
+            agreed = (
+                0 < self.site.study.training.tolerance >= progress.distance
+                and request.step == TRAIN
+            )
+            done = Answer(exchange=request.exchange, done=True, converged=agreed, report=report)
+            return Payload(done.SerializeToString())
         is_over = request.step == EVALUATE or 0 < request.stop_below >= progress.distance
         if is_over and not progress.repeat:
             sums = disclosure.evaluation(problem, progress)
@@ -176,7 +188,8 @@ class Hospital:
         )
         described, chunks = sealed_sum.seal(values, keys, request.run, layout, source)
         if step == TRAIN:
-            described.basis = bases.pack(basis, keys, request.run)
+            described.exposes = int(not isinstance(self.cohort, Grouped))  # type: ignore[assignment]
+            described.state = bases.pack(basis, keys, request.run)
             described.repeat = basis.progress.repeat
             log.info(f"round {self.journal.state.round}: sealed a candidate")
         report = Report(loss=basis.progress.loss, distance=basis.progress.distance)

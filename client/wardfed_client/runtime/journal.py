@@ -13,9 +13,9 @@ from wardfed_common.crypto.signatures import check_head
 from wardfed_common.errors import Public, WardfedError
 from wardfed_common.logs import log
 from wardfed_common.payload import Payload, in_memory
-from wardfed_common.protocol.admission import check_unchanged
 from wardfed_common.protocol.ledger import HEADS, head_line
 from wardfed_common.storage import store
+from wardfed_common.study import check_unchanged
 from wardfed_common.wire_pb2 import FINISH, SET_UP, HospitalState, Request
 
 

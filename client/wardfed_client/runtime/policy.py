@@ -11,10 +11,11 @@ from wardfed_client.privacy.releases import Releases
 from wardfed_client.privacy.row_record import count_patients
 from wardfed_client.privacy.spending import Cost
 from wardfed_client.settings.sections import Data
-from wardfed_client.settings.study import FEWEST_HOSPITALS, Count, Study
+from wardfed_client.settings.study import Study
 from wardfed_common.config import Settings, read_settings
 from wardfed_common.crypto.kit import POLICY
 from wardfed_common.errors import WardfedError
+from wardfed_common.study import FEWEST_HOSPITALS, Count
 
 _ROUNDING = 1 + 1e-9  # three studies at 0.1 are within a limit of 0.3
 

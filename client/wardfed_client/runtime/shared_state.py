@@ -14,13 +14,13 @@ from cryptography.exceptions import InvalidTag
 
 from wardfed_client.algorithms.history import extended
 from wardfed_client.contract import Census, Problem, Progress
-from wardfed_client.settings.study import FEWEST_HOSPITALS
 from wardfed_common.crypto import sealed_sum
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.crypto.keys import HospitalKeys, for_hospitals, from_hospitals
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.payload import Blob
 from wardfed_common.protocol.answers import fresh
+from wardfed_common.study import FEWEST_HOSPITALS
 from wardfed_common.wire_pb2 import SET_UP, TRAIN, Request, Sum
 
 _NOTE = "note/"
@@ -57,8 +57,8 @@ def follow(
     basis = Basis()
     for total, blob in zip(request.totals, blobs, strict=True):
         try:
-            if total.basis:
-                basis = _unpack(from_hospitals(keys, request.run, total.basis))
+            if total.state:
+                basis = _unpack(from_hospitals(keys, request.run, total.state))
             _check_contributors(total, basis, request.omit_absent, quorum)
             chunks = blob.pieces(sealed_sum.chunk_size(total))
             opened = sealed_sum.open_total(total, chunks, keys, request.run)

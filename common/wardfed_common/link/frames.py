@@ -73,6 +73,11 @@ class Outbox:
                 )
                 self._changed.notify()
 
+    def drain(self) -> list[Frame | Letter]:
+        with self._changed:
+            items, self._items = self._items, {}
+        return [*items.values()]
+
     def close(self) -> None:
         """Ends the stream once it is empty."""
         with self._changed:

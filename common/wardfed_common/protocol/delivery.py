@@ -1,5 +1,6 @@
 """The end of a study: a server serves the result until every hospital has saved it or left."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 
@@ -8,8 +9,7 @@ from google.protobuf.message import DecodeError
 from wardfed_common.logs import log
 from wardfed_common.names import SERVER, listed
 from wardfed_common.payload import Payload
-from wardfed_common.protocol import flower
-from wardfed_common.protocol.fanout import Fanout, by_child
+from wardfed_common.protocol.fanout import by_child
 from wardfed_common.protocol.tree import Tree, child_towards, is_in_transit, is_unheard
 from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import Answer, Member, Notice, Request, Status, View
@@ -24,14 +24,13 @@ REMINDER = 30.0
 class Delivery:
     def __init__(self, tree: Tree, folder: Path, payload: Payload, drop_after: float) -> None:
         self.request = Request.FromString(payload.body)
-        self._tree, self.totals, self._drop_after = tree, payload.blobs, drop_after
+        self._tree, self._drop_after = tree, drop_after
         self._path = folder / f"confirmed-{self.request.run.hex()[:8]}-{self.request.edition}"
         saved = store.load(self._path)
         self.answer = (
             Answer.FromString(saved.body) if saved else Answer(exchange=self.request.exchange)
         )
         """Who has confirmed, and what they reported."""
-        self._fanout = Fanout(tree)
         self._released: set[str] = set()
         self._reminded = self.last_news = monotonic()
         self._waited, self._looked = 0.0, tree.now
@@ -44,19 +43,21 @@ class Delivery:
     def missing(self) -> set[str]:
         return {member.name for member in self._staying()} - set(self.answer.confirmed)
 
-    def poll(self) -> None:
+    def owed(self) -> dict[str, list[Member]]:
+        """The children that have not been released, each with its members."""
         missing = self.missing()
         for member in self.request.members:
             member.awaited = member.name in missing
         below: dict[str, list[Member]] = {child: [] for child in self._local_servers()}
         below |= by_child(self.request.members, self._tree.server)
-        owed = {child: members for child, members in below.items() if child not in self._released}
-        self._fanout.push(self._fanout.messages(self.request, self.totals, owed))
-        for reply in self._fanout.pull():
-            child = self._fanout.sender(reply)
-            expected = {member.name for member in below.get(child, [])}
-            self._confirm(flower.payload_of(reply), expected)
-            if not expected & self.missing():
+        return {child: members for child, members in below.items() if child not in self._released}
+
+    def hear(self, replies: Mapping[str, Payload]) -> None:
+        owed, staying = self.owed(), {member.name for member in self._staying()}
+        for child, payload in replies.items():
+            expected = {member.name for member in owed.get(child, [])}
+            self._confirm(payload, expected)
+            if (expected & staying).issubset(self.answer.confirmed):
                 self._released.add(child)
                 self._tree.dismiss(child, Notice(kind=Notice.RELEASE))
         missing = self.missing()

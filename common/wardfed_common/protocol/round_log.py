@@ -1,13 +1,17 @@
 """A server's line for each round, and the same figures for Prometheus."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
+from typing import cast
+
+from flwr.app import MetricRecord
 
 from wardfed_common.logs import log
 from wardfed_common.protocol import metrics
 from wardfed_common.protocol.answers import fresh
-from wardfed_common.wire_pb2 import EVALUATE, SET_UP, TRAIN, Answer, Report, Request
+from wardfed_common.wire_pb2 import EVALUATE, SET_UP, TRAIN, Answer, Request
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class RoundLog:
         self._bytes += size
         metrics.BYTES.inc(size)
 
-    def end(self, answer: Answer, members: int) -> None:
-        if answer.exchange == self._ended:
+    def end(self, round_: int, answer: Answer, figures: MetricRecord) -> None:
+        if answer.exchange == self._ended or answer.failure:
             return
         self._ended, request, total = answer.exchange, self._request, answer.sum
         present, seconds = len(fresh(total)), monotonic() - self._started
@@ -57,23 +61,23 @@ class RoundLog:
             )
             return
         if self._waiting:
-            _write(self._waiting, answer.report)
+            _write(self._waiting, cast(Mapping[str, float], figures))
         self._waiting = None
-        if total.layout.step == TRAIN:
-            log_skipped(request.after + 1, request.round - 1)
-            self._waiting = _Line(request.round, present, members, self._bytes, seconds)
+        if answer.done:
+            log_skipped(request.after + 1, round_ * (request.step == EVALUATE))
+        elif total.layout.step == TRAIN:
+            log_skipped(request.after + 1, round_ - 1)
+            self._waiting = _Line(round_, present, len(request.members), self._bytes, seconds)
         else:
-            if request.step == EVALUATE:
-                log_skipped(request.after + 1, request.round)
             step = describe(Request(step=total.layout.step))
             log.info(f"{step}: {present} hospitals, {self._bytes} bytes, {seconds:.3f} s")
 
 
-def _write(line: _Line, report: Report) -> None:
-    figures = {"loss": report.loss, "distance": report.distance}
+def _write(line: _Line, figures: Mapping[str, float]) -> None:
+    loss, distance = figures["loss"], figures["distance"]
     finite = {name: value for name, value in figures.items() if math.isfinite(value)}
     # A private study makes neither figure.
-    told = f"loss {report.loss:.6g}, distance {report.distance:.2e}, " if finite else ""
+    told = f"loss {loss:.6g}, distance {distance:.2e}, " if finite else ""
     log.info(
         f"round {line.round}: {line.present}/{line.members} hospitals, {told}"
         f"{line.bytes} bytes, {line.seconds:.3f} s",
@@ -83,5 +87,5 @@ def _write(line: _Line, report: Report) -> None:
     metrics.PRESENT.set(line.present)
     metrics.MEMBERS.set(line.members)
     metrics.SECONDS.set(line.seconds)
-    metrics.LOSS.set(report.loss)
-    metrics.DISTANCE.set(report.distance)
+    metrics.LOSS.set(loss)
+    metrics.DISTANCE.set(distance)

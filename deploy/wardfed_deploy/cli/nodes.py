@@ -43,9 +43,11 @@ def server(
     It waits for the hospitals, runs the rounds, and writes STATE/<study>/summary.json. With --stay
     it starts the next study when the study file is replaced by one with a new name.
     """
+    from wardfed_client.settings.study import read_agreement
     from wardfed_server.app import run_server
 
-    run_server(_open(kit, "central server", log_format), study, state, listen, metrics, stay)
+    opened = _open(kit, "central server", log_format)
+    run_server(opened, read_agreement, study, state, listen, metrics, stay)
 
 
 @app.command()

@@ -77,10 +77,10 @@ _RESULTS = {
 
 def for_node(description: Description, identity: Identity) -> dict[str, bytes]:
     project = _slug(f"wardfed-{description.federation}-{identity.name}")
-    services = _services(description, identity, "node", ".", [])
+    listed = _services(description, identity, "node", ".", [])
     volumes = _named(services.volumes_of("node"))
     files = {
-        "compose.yml": _yaml({"name": project, "services": services, "volumes": volumes}),
+        "compose.yml": _yaml({"name": project, "services": listed, "volumes": volumes}),
         "README.txt": _instructions(description, identity).encode(),
     }
     if identity.role == Role.HOSPITAL:
@@ -97,16 +97,16 @@ def servers_compose(federation: Federation) -> bytes:
         name: Description(federation=federation.name, address=node.address)
         for name, node in nodes.items()
     }
-    services: dict[str, Service] = {}
+    listed: dict[str, Service] = {}
     for name, node in nodes.items():
         parent = node.identity.parent
         connect = ["--connect", f"{names[parent]}:{services.port_of(descriptions[parent])}"]
         options = connect if parent != name else []
-        services |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
-        services[names[name]]["networks"] = sorted({names[name], names[parent]})
+        listed |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
+        listed[names[name]]["networks"] = sorted({names[name], names[parent]})
     volumes = _named(each for name in names.values() for each in services.volumes_of(name))
     networks = _named(names.values())
-    return _yaml({"services": services, "volumes": volumes, "networks": networks})
+    return _yaml({"services": listed, "volumes": volumes, "networks": networks})
 
 
 def make_folders(kit: Path, node: Node) -> None:

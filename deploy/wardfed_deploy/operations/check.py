@@ -10,18 +10,18 @@ from wardfed_client.privacy.spending import spent
 from wardfed_client.runtime.hospital import Hospital, introduction, site_of
 from wardfed_client.runtime.journal import Journal
 from wardfed_client.runtime.policy import Declined, Policy, enforce, policy_files
-from wardfed_client.settings.study import read_study
+from wardfed_client.settings.study import agreement_of, read_agreement, read_study
 from wardfed_common.config import read_settings
 from wardfed_common.crypto.identity import Role
 from wardfed_common.crypto.kit import Kit, expiry_warning
 from wardfed_common.errors import WardfedError
 from wardfed_common.link.dial import route_up
-from wardfed_common.protocol.admission import PROTOCOL, fingerprints
+from wardfed_common.protocol.admission import PROTOCOL
 from wardfed_common.storage import store
 from wardfed_common.storage.state_folder import check_writable
 from wardfed_common.wire_pb2 import Hello, Notice
 from wardfed_deploy.operations.rehearsal import rehearsal
-from wardfed_server.study_run import check_roster, plan_study
+from wardfed_server.study_run import check_roster, schedule_of
 
 Finding = tuple[bool, str, str]
 
@@ -81,9 +81,9 @@ def _kit(kit: Kit) -> str:
 def _study(kit: Kit, file: Path) -> str:
     study = read_study(file)
     check_kind(study.model.kind)
-    fingerprints(study, file)
+    agreement = agreement_of(study, file)
     if kit.identity.role == Role.SERVER:
-        check_roster(study, kit.roster())
+        check_roster(agreement, kit.roster())
     return f"{study.name}, a {study.model.kind} model"
 
 
@@ -97,10 +97,10 @@ def _state(kit: Kit, site: Site | None, state: Path) -> str:
             check_writable(folder)
         with rehearsal(state) as copy:
             if kit.identity.role == Role.SERVER:
-                plan_study(kit, site.study_file, copy)
+                schedule_of(kit, read_agreement(site.study_file), copy)
             elif kit.identity.role == Role.HOSPITAL:
                 Journal(
-                    copy / site.study.name, site.study, fingerprints(site.study, site.study_file)
+                    copy / site.study.name, site.study, read_agreement(site.study_file).fingerprints
                 )
     return f"{state} can be used"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wardfed_client.models.kinds import check_kind
-from wardfed_client.settings.study import Study, read_study
+from wardfed_client.settings.study import Study, read_agreement, read_study
 from wardfed_common.crypto.identity import Role
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
@@ -21,7 +21,7 @@ from wardfed_deploy.kits.federation import Node, read_federation
 from wardfed_deploy.kits.provision import provision
 from wardfed_deploy.simulation.inputs import Inputs, find_inputs
 from wardfed_deploy.simulation.processes import OnLine, run_nodes
-from wardfed_server.study_run import plan_study
+from wardfed_server.study_run import schedule_of
 
 KITS = ".kits"
 
@@ -50,7 +50,7 @@ def simulate(
         for folder in (out / node.name for node in members.nodes() if (out / node.name).exists()):
             state_folder.close(folder)
         _clear_a_failure(out, settings, nodes)
-        plan_study(read_kit(out / KITS / SERVER), study, out / SERVER)
+        schedule_of(read_kit(out / KITS / SERVER), read_agreement(study), out / SERVER)
         _check_same_data(out, settings, inputs)
         addresses = {node.name: stack.enter_context(_free_port()) for node in nodes if node.address}
         commands = {node.name: _command(node, study, out, addresses) for node in nodes}

@@ -19,11 +19,11 @@ from wardfed_client.data.tables.files import Table
 from wardfed_client.data.tables.labelled_files import write_labelled
 from wardfed_client.data.tables.patients import patient_place
 from wardfed_client.settings.sections import folded_code
-from wardfed_client.settings.study import FEWEST_HOSPITALS
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.bfv import HOSPITAL_LIMIT
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
+from wardfed_common.study import FEWEST_HOSPITALS
 from wardfed_deploy.kits.federation import Federation
 
 FEDERATION = "federation.toml"

@@ -12,8 +12,8 @@ from sums import summed
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.gradient_method import GradientMethod
 from wardfed_client.contract import Census, Progress
-from wardfed_client.settings.study import Training
 from wardfed_common.crypto.fixed_point import Values
+from wardfed_common.study import Training
 from wardfed_deploy.simulation.run import simulate
 
 RUNS = ["one-step", "five-steps", "uneven-steps", "skipping", "always-skip"]

@@ -31,9 +31,8 @@ from wardfed_client.networks.method import is_unsettled
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.prediction.predict import predict
 from wardfed_client.results.confusion import confusion_table
-from wardfed_client.settings.study import NETWORK_ROUNDS, read_study
+from wardfed_client.settings.study import NETWORK_ROUNDS, read_agreement
 from wardfed_common.errors import StudyError, WardfedError
-from wardfed_common.protocol.admission import fingerprints
 from wardfed_deploy.simulation.run import simulate
 from wardfed_deploy.simulation.split import Deal, split
 
@@ -237,7 +236,7 @@ def test_a_class_of_a_few_patients_has_no_curve_in_the_report(tmp_path):
 def test_rounds_given_at_their_default_are_the_same_study(tmp_path):
     def prints(**training):
         study = write_study(tmp_path, TWO, **training)
-        return fingerprints(read_study(study), study)
+        return read_agreement(study).fingerprints
 
     assert prints() == prints(rounds=NETWORK_ROUNDS) != prints(rounds=200)
 

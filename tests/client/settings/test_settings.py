@@ -3,9 +3,9 @@
 import pytest
 
 from harness import FLAT, wardfed, write_data, write_federation, write_study
-from wardfed_client.settings.study import read_study
+from wardfed_client.settings.study import read_agreement, read_study
 from wardfed_common.errors import WardfedError
-from wardfed_common.protocol.admission import differing, fingerprints
+from wardfed_common.study import differing
 from wardfed_deploy.kits.federation import read_federation
 from wardfed_deploy.simulation.inputs import find_inputs
 
@@ -112,7 +112,7 @@ def test_a_simulation_does_not_guess_between_files(tmp_path, files, named):
 def prints(folder, study, code=CODE):
     (folder / "s.toml").write_bytes(study.encode())
     (folder / "f.py").write_bytes(code.encode())
-    return fingerprints(read_study(folder / "s.toml"), folder / "s.toml")
+    return read_agreement(folder / "s.toml").fingerprints
 
 
 def test_comments_line_ends_order_and_defaults_do_not_change_a_study(tmp_path):

@@ -1,0 +1,152 @@
+"""Who takes part: when the study starts, when its members change, and who holds it up."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from wardfed_common.crypto.kit import Kit
+from wardfed_common.logs import log
+from wardfed_common.names import listed
+from wardfed_common.protocol.delivery import REMINDER
+from wardfed_common.protocol.round_log import describe
+from wardfed_common.protocol.tree import Tree, is_lost
+from wardfed_common.study import Agreement
+from wardfed_common.wire_pb2 import GATHER, Member, Terms, View
+from wardfed_server import membership
+from wardfed_server import schedule as schedules
+from wardfed_server.admissions import Admissions, Statuses
+from wardfed_server.attendance import Attendance
+from wardfed_server.hearing import REDIAL, Hearing
+from wardfed_server.membership import Review
+from wardfed_server.record import Record
+from wardfed_server.roster import LiveRoster
+from wardfed_server.schedule import Schedule
+
+FIRST_REMINDER = 2.0  # seconds
+BEATS_A_DEADLINE = 10
+
+
+class Members:
+    def __init__(self, tree: Tree, kit: Kit, study: Agreement, record: Record) -> None:
+        self.roster = LiveRoster(kit)
+        self.attendance = Attendance(study.waiting, record.schedule.state.usual)
+        self.has_started = record.schedule.state.sums > 0
+        self._tree, self._study, self._record = tree, study, record
+        self._digests = study.digests(kit)
+        self._admissions = Admissions(study, self.roster)
+        self._hearing = Hearing(tree, study.waiting.quorum)
+        self._started = self._below_quorum_at = tree.now
+        self._remind_at, self._paused = self._started + FIRST_REMINDER, False
+
+    def terms(self) -> Terms:
+        terms = Terms(revoked=self.roster.now().revoked, notices=self._admissions.notices)
+        terms.MergeFrom(self._record.schedule.state.terms)
+        terms.ClearField("settings")
+        terms.digests.update(self._digests)
+        waiting = self._study.waiting
+        terms.drop_after = waiting.drop_after
+        terms.beat = min(waiting.deadline, waiting.drop_after) / BEATS_A_DEADLINE
+        return terms
+
+    def review(self, answered: Collection[str]) -> Schedule | None:
+        """What follows, if there is a change of members."""
+        self._follow_the_key()
+        schedule, statuses = self._record.schedule, self._tree.statuses()
+        if (left := self._admissions.let_go(schedule.state, statuses)) != set(schedule.state.left):
+            self._record.save(schedules.with_left(schedule, left))
+        self.has_started = self.has_started or self._may_start(statuses)
+        return self._change(statuses, answered) if self.has_started else None
+
+    def move_on(self, schedule: Schedule) -> None:
+        schedule.state.usual.update(self.attendance.usual)
+        self._record.save(schedule)
+        self._remind_at, self._paused = self._tree.now + REMINDER, False
+
+    def _follow_the_key(self) -> None:
+        """A study that has not started yet does not start under a key that has been retired."""
+        state, key_id = self._record.schedule.state, self.roster.now().key_id
+        if state.request.step == GATHER and state.terms.key_id != key_id:
+            self._record.save(schedules.with_left(schedules.begin(self._study, key_id), state.left))
+            self._tree.announce(self.terms())
+
+    def _may_start(self, statuses: Statuses) -> bool:
+        """Each edition first waits for those on the roster who have never been members, and
+        for those whose leaving would end it at once."""
+        state, waiting = self._record.schedule.state, self._study.waiting
+        callers = self._admissions.callers(statuses)
+        known = {member.name for each in state.counted for member in each.members}
+        known |= {*callers, *(member.name for member in state.request.members)}
+        missing = self.roster.now().hospitals.keys() - {self._study.analyst, *state.left, *known}
+        missing |= self._admissions.needed_back(state, statuses)
+        now = self._tree.now
+        if len(known) < waiting.quorum:
+            self._below_quorum_at = now
+        # If the quorum has come at the end of an outage, the others are on their way.
+        settled = now - self._below_quorum_at > min(REDIAL, waiting.start_after)
+        if missing and not (settled and now - self._started > waiting.start_after):
+            self._tree.view = View(server=self._tree.server, doing="start", waiting_for=missing)
+            self._remind(f"{len(callers)} hospitals are here; waiting for {listed(missing)}")
+            return False
+        if missing:
+            log.warning(f"starting without {listed(missing)}, who may join later")
+        return True
+
+    def _change(self, statuses: Statuses, answered: Collection[str]) -> Schedule | None:
+        """A set-up, or an ending, at the start and when the members or their rows have changed."""
+        state, request = self._record.schedule.state, self._record.schedule.request
+        if request.step == GATHER:
+            callers = self._admissions.callers(statuses)
+            review = membership.first_review(callers, self._study.waiting.quorum)
+        else:
+            self.observe(answered)
+            review = self._admissions.review(state, statuses, self.attendance.overdue())
+            if membership.same(review.members, request.members):
+                return None
+            _log_change(request.members, review)
+        if review.obstacle:
+            following = schedules.ended(
+                self._record.schedule, review.members, review.obstacle, failed=False
+            )
+        else:
+            following = schedules.set_up(self._record.schedule, review.members, review.width)
+        return replace(following, dropped=review.dropped)
+
+    def observe(self, answered: Collection[str]) -> None:
+        request, statuses = self._record.schedule.request, self._tree.statuses()
+        self._hearing.observe(request.members, statuses)
+        self.attendance.observe(request, statuses, answered, self._hearing.now)
+
+    def say_who_is_missing(self, holding_up: set[str], needed: set[str]) -> None:
+        request, waiting = self._record.schedule.request, self._study.waiting
+        why, advice = f"below the quorum of {waiting.quorum}", ""
+        if self._hearing.cut_off_for > min(waiting.deadline, REMINDER):
+            statuses = self._tree.statuses()
+            holding_up = {member.name for member in request.members if is_lost(member, statuses)}
+            advice = ". The fault may be in this server's own link, so nobody is dropped"
+        elif holding_up & needed:
+            why = "as it cannot use a held candidate"
+        if holding_up and not self._paused:
+            self._remind_at = 0
+        self._paused = self._paused or bool(holding_up)
+        if holding_up:
+            self._tree.view.doing = f"{describe(request)} is paused"
+            self._remind(
+                f"{self._tree.view.doing}, {why}: waiting for {listed(holding_up)}{advice}"
+            )
+        else:
+            self._remind(f"{describe(request)}: waiting for {listed(self._tree.view.waiting_for)}")
+
+    def _remind(self, text: str) -> None:
+        if self._tree.now >= self._remind_at:
+            self._remind_at = self._tree.now + REMINDER
+            log.info(text)
+
+
+def _log_change(members: Sequence[Member], review: Review) -> None:
+    for name, reason in review.dropped.items():
+        log.warning(f"dropped {name}: {reason}")
+    before = {member.name: member.rows_id for member in members}
+    for member in [] if review.obstacle else review.members:
+        if member.name not in before:
+            log.info(f"{member.name} becomes a member of the study")
+        elif member.rows_id != before[member.name]:
+            log.info(f"{member.name} has new rows")

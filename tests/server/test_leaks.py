@@ -54,6 +54,7 @@ def test_the_length_of_no_sum_follows_the_number_of_rows(tmp_path, monkeypatch):
 
 def test_a_local_server_cannot_test_a_guess_at_the_settings(tmp_path, monkeypatch):
     world, _ = finished(tmp_path / "one", patients(), monkeypatch)
+    sent = world.terms.SerializeToString()
     sent += world.start("h00").SerializeToString()
     provision(read_federation(write_federation(tmp_path / "f.toml", FLAT)), tmp_path / "other")
     guesses = [*read_agreement(world.study).fingerprints.values()]

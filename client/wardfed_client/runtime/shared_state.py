@@ -1,134 +1,98 @@
-"""The basis: the centre, standardisation and scale that every hospital computes from.
+"""Where a study's program stands. It follows from the totals in a request, and from nothing else.
 
-It follows from the totals in an ask and from nothing else. Each candidate travels with the basis
-that it was computed from, encrypted for hospitals, and the total keeps one copy. So a hospital
-that was away, or has just joined, works out the same basis as one that saw every round.
+Each sum travels with the state that it was made from, encrypted for hospitals, and the total keeps
+one copy. So a hospital that was away, or has just joined, works out the same state as one that saw
+every exchange.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from cryptography.exceptions import InvalidTag
 
-from wardfed_client.algorithms.history import extended
-from wardfed_client.contract import Census, Problem, Progress
-from wardfed_common.crypto import sealed_sum
-from wardfed_common.crypto.fixed_point import Values, Vector
-from wardfed_common.crypto.keys import HospitalKeys, for_hospitals, from_hospitals
-from wardfed_common.errors import StudyError, WardfedError
-from wardfed_common.payload import Blob
-from wardfed_common.protocol.answers import fresh
-from wardfed_common.study import FEWEST_HOSPITALS
-from wardfed_common.wire_pb2 import SET_UP, TRAIN, Request, Sum
+from wardfed_client.contract import Census
+from wardfed_client.program import Arrays, Progress
+from wardfed_common.crypto.fixed_point import Vector
 
-_NOTE = "note/"
+SET_UP = "set-up"
+FIRST_ROUNDS = "rounds-1"
 
 
 @dataclass(frozen=True)
-class Basis:
-    number: int = 0
-    """The exchange of the last total in it."""
-    since: int = 0
-    """The exchange of the total that last changed the shares or the scale."""
+class State:
+    """Steps go by the keys that `replay` gives them."""
+
     census: Census | None = None
-    progress: Progress = field(default_factory=Progress)
-    history: Vector = field(default_factory=lambda: np.zeros((0, 3)))
-    evaluation: Vector | None = None
+    since: int = 0
+    """The exchange of the total that last changed the shares, the scale or the pending steps."""
+    ended: Mapping[str, int] = field(default_factory=dict)
+    """The last set-up and each step after it, with the exchange at which it ended."""
+    totals: Arrays = field(default_factory=dict)
+    """Of the sums that have ended."""
+    progress: Mapping[str, Progress] = field(default_factory=dict)
+    """Of all rounds, from before the last set-up too."""
+    begun: Sequence[str] = ()
+    """The rounds whose method has started since then."""
+    converged: bool = True
+    """False once any of them has run out of rounds."""
+    shapes: Mapping[str, tuple[Sequence[int], int]] = field(default_factory=dict)
+    """Of each pending step's part of the sum: its wide values, and how many narrow ones."""
+
+    # These come with the last total, and do not travel.
+    exchange: int = 0
+    latest: Progress = field(default_factory=Progress)
+    """Of the rounds in it that are farthest from agreement."""
     comparison: Vector = field(default_factory=lambda: np.zeros(0))
-    """The total to check this hospital's rows against. It comes with a set-up, and is not kept."""
+    """Of a set-up: what to check this hospital's rows against."""
 
 
-def flagged(values: Values, unfit: bool = False) -> Values:
-    """Every sealed vector begins with a flag, set where zeros stand in for what did not fit."""
-    if unfit:
-        values = Values(np.zeros_like(values.wide), np.zeros_like(values.narrow))
-    return replace(values, wide=np.concatenate([[float(unfit)], values.wide]))
+_PLAIN = ("since", "ended", "begun", "converged", "shapes")
 
 
-def follow(
-    request: Request,
-    blobs: Sequence[Blob],
-    keys: HospitalKeys,
-    problem: Callable[[Census], Problem],
-    quorum: int = FEWEST_HOSPITALS,
-) -> Basis:
-    basis = Basis()
-    for total, blob in zip(request.totals, blobs, strict=True):
-        try:
-            if total.state:
-                basis = _unpack(from_hospitals(keys, request.run, total.state))
-            _check_contributors(total, basis, request.omit_absent, quorum)
-            chunks = blob.pieces(sealed_sum.chunk_size(total))
-            opened = sealed_sum.open_total(total, chunks, keys, request.run)
-        except (ValueError, InvalidTag) as error:
-            raise WardfedError(
-                f"the total of exchange {total.exchange} cannot be trusted, and was not used: "
-                f"{str(error) or 'its basis was sealed with another key'}"
-            ) from None
-        if opened.wide[0]:
-            raise StudyError(
-                "a hospital's update was NaN, infinite or too large (its own log says so). "
-                "If training diverged, lower training.step_size"
-            )
-        basis = _after(basis, total, replace(opened, wide=opened.wide[1:]), problem)
-    return basis
+def pack(state: State, with_centre: Collection[str]) -> bytes:
+    """A centre may be large, so it is left out wherever a total gives it.
 
-
-def pack(basis: Basis, keys: HospitalKeys, run: bytes) -> bytes:
-    """Leaves out the centre and the figures, which the next total replaces."""
-    census, progress = basis.census, basis.progress
+    Nothing that comes from rows is written as text, whose length would show.
+    """
+    census = state.census
     assert census
-    arrays = {
-        "numbers": np.array([basis.since, census.rows]),
-        "first": census.first,
-        "latest": census.latest,
-        "hospitals": np.frombuffer(" ".join(census.hospitals).encode(), np.uint8),
-        "history": basis.history,
-        **{_NOTE + name: note for name, note in progress.notes.items()},
+    head = {name: getattr(state, name) for name in _PLAIN} | {"hospitals": census.hospitals}
+    groups: dict[str, Arrays] = {
+        "head": {"text": np.frombuffer(json.dumps(head).encode(), np.uint8)},
+        "census": {"first": census.first, "latest": census.latest, "rows": np.array(census.rows)},
+        "totals": state.totals,
+        "history": {key: each.history for key, each in state.progress.items()},
+        "figures": {k: np.array([p.loss, p.distance, p.is_done]) for k, p in state.progress.items()},
+        "centre": {k: c for k in with_centre if (c := state.progress[k].centre) is not None},
+        **{key: progress.notes for key, progress in state.progress.items()},
     }
-    plain = safetensors.numpy.save({k: np.array(v, order="C") for k, v in arrays.items()})
-    return for_hospitals(keys, run, plain)
+    return safetensors.numpy.save(
+        {
+            json.dumps([group, name]): np.array(array, order="C")
+            for group, arrays in groups.items()
+            for name, array in arrays.items()
+        }
+    )
 
 
-def _unpack(plain: bytes) -> Basis:
-    arrays = safetensors.numpy.load(plain)
-    since, rows = map(int, arrays["numbers"])
-    hospitals = tuple(arrays["hospitals"].tobytes().decode().split())
-    notes = {k.removeprefix(_NOTE): v for k, v in arrays.items() if k.startswith(_NOTE)}
-    census = Census(arrays["first"], arrays["latest"], rows, hospitals)
-    return Basis(0, since, census, Progress(notes=notes), arrays["history"])
-
-
-def _check_contributors(total: Sum, basis: Basis, may_omit: bool, quorum: int) -> None:
-    names = {each.hospital for each in total.contributions}
-    if len(fresh(total)) < quorum:
-        raise ValueError(f"it has fewer than {quorum} fresh contributions")
-    if total.layout.step != SET_UP:
-        members = set(basis.census.hospitals if basis.census else ())
-        if names != members and not (may_omit and total.layout.step == TRAIN and names < members):
-            raise ValueError("its contributors are not the study's members")
-
-
-def _after(basis: Basis, total: Sum, values: Values, problem: Callable[[Census], Problem]) -> Basis:
-    basis = replace(basis, number=total.exchange)
-    if total.layout.step == SET_UP:
-        rows, latest = round(values.wide[0]), values.wide[1:]
-        hospitals = tuple(sorted(each.hospital for each in total.contributions))
-        census = Census(basis.census.first if basis.census else latest, latest, rows, hospitals)
-        progress = problem(census).method.start(basis.progress)
-        basis = replace(basis, since=total.exchange, census=census, progress=progress)
-        return replace(basis, comparison=values.narrow)
-    assert basis.census
-    if total.layout.step != TRAIN:
-        return replace(basis, evaluation=values.wide)
-    all_fresh = len(fresh(total)) == len(basis.census.hospitals)
-    progress = problem(basis.census).method.absorb(basis.progress.notes, values, all_fresh)
-    if progress.rescaled:
-        basis = replace(basis, since=total.exchange)
-    if not progress.repeat:
-        round_ = max(each.round for each in total.contributions)
-        point = [round_, progress.loss, progress.distance]
-        basis = replace(basis, history=extended(basis.history, point))
-    return replace(basis, progress=progress)
+def unpack(arrays: Arrays, before: State) -> State:
+    """Centres that were left out are those of the state `before`."""
+    groups = defaultdict[str, dict[str, Any]](dict)
+    for path, array in arrays.items():
+        group, name = json.loads(path)
+        groups[group][name] = array
+    head, sums = json.loads(groups["head"]["text"].tobytes()), groups["census"]
+    centres = {key: each.centre for key, each in before.progress.items()} | groups["centre"]
+    progress = {
+        key: Progress(
+            centres.get(key), groups[key], loss, distance, is_done=bool(is_done), history=history
+        )
+        for key, history in groups["history"].items()
+        for loss, distance, is_done in [groups["figures"][key]]
+    }
+    census = Census(sums["first"], sums["latest"], int(sums["rows"]), (*head.pop("hospitals"),))
+    return State(census, totals=groups["totals"], progress=progress, **head)

@@ -1,0 +1,106 @@
+"""A study is a program of sealed sums, which hospitals run and servers do not understand.
+
+A program is a generator. It yields what is to be summed over the hospitals, and is sent the total:
+
+    total = yield Sum(make)                       one array from each hospital
+    progress = yield Rounds(method, exposes)      rounds, until they converge or run out
+    both = yield {"a": first, "b": second}        steps or programs, in the same exchanges
+    result = yield from other                     one after another
+
+A hospital that restarts, or joins late, runs the program again from its top, and is sent the
+totals so far. So every hospital must yield the same steps: branch on totals and on the study, and
+use the rows only inside `make` and `method`. After a change of members or rows the program begins
+again with new sums, and its rounds go on from where they were.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from math import nan
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wardfed_common.crypto.fixed_point import Floats, Values, Vector
+from wardfed_common.wire_pb2 import Ending, Exposure
+
+Arrays = Mapping[str, NDArray[Any]]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where rounds stand. It follows from totals alone, so every hospital has the same."""
+
+    centre: Floats | None = None
+    """None until something has been averaged."""
+    notes: Arrays = field(default_factory=dict)
+    """All that `Method.absorb` needs beside the next total. It travels sealed: keep it small."""
+    loss: float = nan
+    distance: float = nan
+    """From agreement. Rounds have converged when it is within the tolerance."""
+    rescaled: bool = False
+    """The next candidates have another scale than those in this total, so held ones are void."""
+    repeat: bool = False
+    """The total overflowed: the same candidates are to be sealed again, at the new scale."""
+    is_done: bool = False
+    """The method wants no more rounds, whatever the distance."""
+    history: Vector = field(default_factory=lambda: np.zeros((0, 3)))
+    """Rows of round, loss and distance, thinned out in a long study. A method need not keep it."""
+
+
+class Method(Protocol):
+    """A way to reach the centre. A total may hold an absent hospital's older candidate."""
+
+    def start(self, before: Progress) -> Progress:
+        """Follows each set-up sum, and keeps the centre. `before` is `Progress()` at first."""
+
+    def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
+        """One round of local work on this hospital's saved state, which is empty at first.
+
+        `centre` is None where no average has arrived since the last step.
+        """
+
+    def candidate(self, own: Arrays, progress: Progress) -> Values: ...
+
+    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress: ...
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Every member adds a fresh array of one shape, and every member learns the total."""
+
+    make: Callable[[], ArrayLike]
+    is_last: bool = False
+    """A promise that no step follows. It saves an exchange, and the sum is never made twice."""
+
+
+@dataclass(frozen=True)
+class Rounds:
+    method: Method
+    exposes: "Exposure.ValueType"
+    """MEANS or PRODUCTS, from `wire.proto`. It decides whose last candidate may be held."""
+
+
+class Ended(Exception):
+    """Raised at a `Sum` when the study has ended early. Catch it to give what there is so far."""
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: Mapping[str, float]
+    """Federation-wide figures. The servers see them."""
+    save: Callable[[Path, Ending], None]
+    """Writes `model/`, and anything that goes with it, into an empty folder."""
+
+
+Program = Generator[Sum | Rounds | Mapping[str, Any], Any, T]
+
+
+def unless_ended(step: Sum) -> Program[Vector | None]:
+    try:
+        total: Vector = yield step
+    except Ended:
+        return None
+    return total

@@ -1,0 +1,58 @@
+"""Steps a program's generator through the totals so far, and says what it is waiting for."""
+
+from collections import Counter
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from wardfed_client.program import Ended, Program, Rounds, Sum
+
+Pending = dict[str, Sum | Rounds]
+"""Each step under a key that follows from its place in the program, such as "b/sum-2"."""
+
+
+class Replay:
+    def __init__(self, program: Program[Any], path: str = "") -> None:
+        self.value: Any = None
+        """What the program returned, once nothing is pending."""
+        self._program, self._path, self._counts = program, path, Counter[str]()
+        self._resume(None)
+
+    def advance(self, replies: Mapping[str, object]) -> Pending:
+        while self._waiting or self._branches:
+            if self._branches:
+                each = (branch.advance(replies).items() for branch in self._branches.values())
+                if pending := {key: step for steps in each for key, step in steps}:
+                    return pending
+                self._resume({name: branch.value for name, branch in self._branches.items()})
+            elif (key := min(self._waiting)) in replies:
+                self._resume(replies[key])
+            else:
+                break
+        return self._waiting
+
+    def _resume(self, reply: object) -> None:
+        self._waiting: Pending = {}
+        self._branches: dict[str, Replay] = {}
+        try:
+            step = (self._program.throw if isinstance(reply, Ended) else self._program.send)(reply)  # type: ignore[arg-type]
+        except StopIteration as end:
+            self.value = end.value
+            return
+        if not isinstance(step, Mapping):
+            self._waiting = {self._key(type(step).__name__.lower()): step}
+        elif not step:
+            self._resume({})
+        else:
+            path = self._key("both")
+            self._branches = {
+                name: Replay(_program_of(part), f"{path}/{name!r}/") for name, part in step.items()
+            }
+
+    def _key(self, kind: str) -> str:
+        """Each kind of step is counted apart, so rounds keep their key if the sums change."""
+        self._counts[kind] += 1
+        return f"{self._path}{kind}-{self._counts[kind]}"
+
+
+def _program_of(part: Any) -> Program[Any]:
+    return (yield from part) if isinstance(part, Generator) else (yield part)

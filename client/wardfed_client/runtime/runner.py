@@ -1,0 +1,124 @@
+"""Runs a study's program: from a state to its pending steps, and from a total to the next state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from wardfed_client.algorithms.history import extended
+from wardfed_client.contract import Census
+from wardfed_client.program import Ended, Program, Progress, Result, Rounds
+from wardfed_client.runtime.replay import Pending, Replay
+from wardfed_client.runtime.shared_state import SET_UP, State
+from wardfed_common.crypto.fixed_point import Values
+from wardfed_common.errors import StudyError
+from wardfed_common.protocol.answers import fresh
+from wardfed_common.wire_pb2 import TRAIN, Sum
+
+
+class Runner:
+    """It keeps the running program only to save time: each answer follows from the state given."""
+
+    def __init__(self, program: Callable[[Census], Program[Result]]) -> None:
+        self._program = program
+        self._running: tuple[Replay, Mapping[str, int]] | None = None
+
+    def settle(self, state: State, stop_below: float, has_rounds: bool) -> tuple[State, Pending]:
+        """Begins and ends rounds, until each pending step needs a sum."""
+        while True:
+            pending, ended = self._advance(state), state.ended
+            for key, step in pending.items():
+                if isinstance(step, Rounds):
+                    state = _settled(state, key, step, stop_below, has_rounds)
+            if state.ended == ended:
+                return state, pending
+
+    def absorb(self, state: State, total: Sum, values: Values) -> State:
+        state, pending = self.settle(state, 0.0, has_rounds=total.layout.step == TRAIN)
+        state = replace(state, exchange=total.exchange, comparison=np.zeros(0))
+        for key, part in _split(values, pending, state).items():
+            if isinstance(step := pending[key], Rounds):
+                state = _after_round(state, key, step, total, part)
+            else:
+                state = _ended(replace(state, totals={**state.totals, key: part.wide}), key)
+        rounds = [state.progress[key] for key in pending if key in state.progress]
+        farthest = max(rounds, key=lambda p: np.nan_to_num(p.distance, nan=np.inf), default=None)
+        return replace(state, latest=farthest or Progress())
+
+    def result(self, state: State, cause: str) -> Result:
+        """Of a study that has ended, for this `cause`, with whatever has been summed."""
+        state, pending = self.settle(state, 0.0, has_rounds=False)
+        assert self._running
+        (replay, _), self._running = self._running, None
+        try:
+            while pending:
+                if any(isinstance(step, Rounds) and key in state.begun for key, step in pending.items()):
+                    raise StudyError(f"{cause}, before an overflow could be put right")
+                pending = replay.advance(dict.fromkeys(pending, Ended()))
+        except Ended:
+            raise StudyError(f"{cause}, before there was a result") from None
+        result: Result = replay.value
+        return result
+
+    def _advance(self, state: State) -> Pending:
+        assert state.census, "the first total of every study is a set-up"
+        running, self._running = self._running, None  # a generator that raises is dead
+        is_behind = running and running[1].items() <= state.ended.items()
+        replay = running[0] if running and is_behind else Replay(self._program(state.census))
+        known = {**state.progress, **state.totals}
+        pending = replay.advance({key: known[key] for key in known if key in state.ended})
+        self._running = replay, state.ended
+        return pending
+
+
+def after_set_up(state: State, total: Sum, values: Values) -> State:
+    rows, latest = round(values.wide[0]), values.wide[1:]
+    hospitals = tuple(sorted(each.hospital for each in total.contributions))
+    census = Census(state.census.first if state.census else latest, latest, rows, hospitals)
+    fresh_start = State(census, progress=state.progress, exchange=total.exchange)
+    return _ended(replace(fresh_start, comparison=values.narrow), SET_UP)
+
+
+def joined(parts: Mapping[str, Values]) -> Values:
+    """The pending steps' parts as the one vector of a sealed sum."""
+    narrow = [part.narrow for part in parts.values() if len(part.narrow)] or [np.zeros(0)]
+    wide = np.concatenate([part.wide.ravel() for part in parts.values()])
+    return Values(wide, np.concatenate(narrow) if len(narrow) > 1 else narrow[0])
+
+
+def _split(total: Values, pending: Pending, state: State) -> dict[str, Values]:
+    if not state.shapes:  # format 1, with one step at a time
+        return dict.fromkeys(pending, total)
+    parts, wide, narrow = {}, total.wide, total.narrow
+    for key in pending:
+        shape, length = state.shapes[key]
+        parts[key] = Values(wide[: prod(shape)].reshape(shape), narrow[:length])
+        wide, narrow = wide[prod(shape) :], narrow[length:]
+    return parts
+
+
+def _settled(state: State, key: str, step: Rounds, stop_below: float, has_rounds: bool) -> State:
+    if key not in state.begun:
+        before = state.progress.get(key, Progress())
+        started = replace(step.method.start(before), history=before.history)
+        state = replace(state, progress={**state.progress, key: started}, begun=[*state.begun, key])
+    progress = state.progress[key]
+    agrees = 0 < stop_below >= progress.distance
+    if progress.repeat or (has_rounds and not agrees and not progress.is_done):
+        return state
+    return _ended(replace(state, converged=state.converged and (agrees or has_rounds)), key)
+
+
+def _after_round(state: State, key: str, step: Rounds, total: Sum, part: Values) -> State:
+    assert state.census
+    before, all_fresh = state.progress[key], len(fresh(total)) == len(state.census.hospitals)
+    after = step.method.absorb(before.notes, part, all_fresh)
+    point = [max(each.round for each in total.contributions), after.loss, after.distance]
+    history = before.history if after.repeat else extended(before.history, point)
+    progress = {**state.progress, key: replace(after, history=history)}
+    return replace(state, progress=progress, since=total.exchange if after.rescaled else state.since)
+
+
+def _ended(state: State, key: str) -> State:
+    return replace(state, ended={**state.ended, key: state.exchange}, since=state.exchange)

@@ -26,6 +26,7 @@ from wardfed_common.study import Training
 
 Arrays = Mapping[str, NDArray[Any]]
 Keys = NDArray[np.uint64]
+Provenance = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Outcome:
     hospitals: tuple[str, ...]
     history: Vector
     """Rows of round, loss and distance; thinned out in a long study."""
+    provenance: Provenance = field(default_factory=dict)
 
 
 class Problem(Protocol):

@@ -1,7 +1,6 @@
 """`kind = "custom"`: an objective that the study's own factory builds from a hospital's data."""
 
 import inspect
-import json
 import runpy
 import sys
 import threading
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from wardfed_client.algorithms.averaging import LARGEST_WIDE_MODEL
 from wardfed_client.algorithms.gradient_method import GradientMethod
 from wardfed_client.contract import Census, Cohort, Keys, Outcome, Progress, Site
+from wardfed_client.results.model_file import save_model
 from wardfed_client.settings.factory import factory_of
 from wardfed_client.settings.sections import Model
 from wardfed_common.crypto.fixed_point import Floats, Vector
@@ -106,20 +106,9 @@ class CustomProblem:
         if centre is None and outcome.evaluation is not None:
             centre = outcome.evaluation[1:] / len(self.method.census.hospitals)
         parameters = self.cohort.shaped(self.cohort.initial() if centre is None else centre)
-        description = {
-            "format": 1,
-            "kind": "custom",
-            "study": self.cohort.site.study.name,
-            "converged": outcome.converged,
-            "rounds": outcome.rounds,
-            "hospitals": outcome.hospitals,
-        }
-        model = folder / "model"
-        model.mkdir()
-        (model / "model.safetensors").write_bytes(
-            safetensors.numpy.save({"parameters": parameters})
-        )
-        (model / "model.json").write_text(json.dumps(description, indent=2) + "\n")
+        weights = safetensors.numpy.save({"parameters": parameters})
+        fields = {"format": 1, "rounds": outcome.rounds, "hospitals": outcome.hospitals}
+        save_model(folder / "model", self.cohort.site.study, outcome, weights, fields)
 
 
 def run_factory(model: Model, study_file: Path, data: Path) -> Any:

@@ -1,26 +1,27 @@
 """The saved network: its whole `state_dict`, and a description of how to use it."""
 
 from pathlib import Path
-from typing import Literal
 
-from pydantic import ValidationError
 from safetensors.torch import save
 from torch import nn
 
+from wardfed_client.contract import Outcome, Provenance
 from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.networks.architectures import saved_architecture
-from wardfed_client.networks.network import Gives
+from wardfed_client.networks.network import Gives, Network
 from wardfed_client.networks.weights import state_of
+from wardfed_client.results.model_file import WEIGHTS, open_model, save_model
 from wardfed_client.settings.sections import Data, Model
-from wardfed_common.config import Settings
+from wardfed_client.settings.study import Study
+from wardfed_common.config import Settings, parse_settings
 from wardfed_common.errors import WardfedError
 
-WEIGHTS = "model.safetensors"
+FORMAT = 2
 
 
 class Description(Settings):
-    format: Literal[1, 2] = 2
+    format: int
     kind: str
     study: str
     converged: bool
@@ -34,24 +35,37 @@ class Description(Settings):
     scaling: Scaling
     data: Data
     model: Model
-    provenance: dict[str, object] | None = None
+    provenance: Provenance | None = None
 
 
-def write_model(folder: Path, module: nn.Module, description: Description) -> None:
-    folder.mkdir()
-    (folder / WEIGHTS).write_bytes(save(state_of(module)))
-    (folder / "model.json").write_text(description.model_dump_json(indent=2) + "\n", "utf-8")
+def write_model(
+    folder: Path,
+    study: Study,
+    outcome: Outcome,
+    network: Network,
+    form: Form | None,
+    scaling: Scaling,
+    data: Data,
+    diverged: bool = False,
+) -> None:
+    fields = {
+        "format": FORMAT,
+        "diverged": diverged,
+        "rounds": outcome.rounds,
+        "hospitals": outcome.hospitals,
+        "classes": network.classes,
+        "gives": network.gives,
+        "form": form,
+        "scaling": scaling,
+        "data": data,
+        "model": study.model,
+    }
+    save_model(folder, study, outcome, save(state_of(network.module)), fields)
 
 
 def read_description(folder: Path) -> Description:
-    try:
-        return Description.model_validate_json((folder / "model.json").read_bytes())
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise WardfedError(
-            f"the model in {folder} is damaged, or is from a newer wardfed: "
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        ) from None
+    with open_model(folder, FORMAT) as description:
+        return parse_settings(description, Description, f"the model in {folder} is damaged")
 
 
 def load_network(folder: Path) -> nn.Module:

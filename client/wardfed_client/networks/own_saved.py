@@ -8,10 +8,11 @@ import torch
 from torch.utils import data as loading
 
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over
-from wardfed_client.networks.model_file import WEIGHTS, Description
+from wardfed_client.networks.model_file import Description
 from wardfed_client.networks.network import BATCH_SIZE, Network, seeded
 from wardfed_client.networks.own_classes import are_probabilities, first_pass
 from wardfed_client.networks.weights import load_weights
+from wardfed_client.results.model_file import WEIGHTS
 from wardfed_client.settings.study import Study, read_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log

@@ -16,7 +16,7 @@ from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import scoring
 from wardfed_client.networks.local_round import Local
 from wardfed_client.networks.method import ADVICE, NetworkMethod, is_unsettled
-from wardfed_client.networks.model_file import Description, write_model
+from wardfed_client.networks.model_file import write_model
 from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.report import Findings, write_report
 from wardfed_client.networks.set_up import Totals
@@ -89,25 +89,23 @@ class NetworkProblem:
         local = self.method.local
         sums = None if outcome.evaluation is None else self._opened(outcome.evaluation)
         curve = self._curve(progress, sums, outcome.rounds)
-        description = Description(
-            kind=local.study.model.kind,
-            study=local.study.name,
-            converged=outcome.converged,
-            diverged=len(curve) > 0 and is_unsettled(curve),
-            rounds=outcome.rounds,
-            hospitals=outcome.hospitals,
-            classes=local.network.classes,
-            gives=local.network.gives,
-            form=self.form,
-            scaling=self.scaling,
-            data=self._data,
-            model=local.study.model,
-        )
-        if description.diverged:
+        if diverged := len(curve) > 0 and is_unsettled(curve):
             log.warning(f"training oscillated or diverged: do not use this model. {ADVICE}")
         self.method.load(progress.centre)
-        write_model(folder / "model", local.network.module, description)
-        write_report(folder, Findings(local, description, outcome, self.totals, sums, curve))
+        write_model(
+            folder / "model",
+            local.study,
+            outcome,
+            local.network,
+            self.form,
+            self.scaling,
+            self._data,
+            diverged,
+        )
+        write_report(
+            folder,
+            Findings(local, self.form, self.scaling, outcome, self.totals, sums, curve, diverged),
+        )
 
 
 def problem_of(

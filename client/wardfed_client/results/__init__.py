@@ -1,1 +1,1 @@
-"""Self-contained HTML reports, and CSV for spreadsheets. Nothing here knows a kind of model."""
+"""What a study leaves: its model's folder, report, figures and CSV. Nothing here knows a model."""

@@ -1,26 +1,28 @@
-"""A report as plain values, and the one HTML file that shows it. All text is escaped."""
+"""A report as plain values, and the files that show it. All text is escaped."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from wardfed_client.results.plots import Plot
+from wardfed_client.contract import Provenance
+from wardfed_client.results.figures.svg import Figure
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    """The first cell names the row; the others are figures."""
+    """The first cell names the row; the others are numbers."""
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[str | Table | Plot]
+    parts: Sequence[str | Table | Figure]
     is_private: bool = False
     """It describes one hospital, and is left out when the page is printed."""
 
@@ -31,18 +33,16 @@ class Report:
     summary: str
     warnings: Sequence[str]
     sections: Sequence[Section]
+    provenance: Provenance
 
 
-def render(report: Report) -> str:
-    return _template().render(report=report)
-
-
-def with_section(page: str, section: Section) -> str:
-    """A rendered page, with one more section at its end."""
-    template = _template()
-    context = template.new_context({"report": Report("", "", [], [section])})
-    body, end, rest = page.rpartition("</body>")
-    return "".join([body, *template.blocks["sections"](context), end, rest])
+def write_page(folder: Path, report: Report) -> None:
+    """report.html, which needs no other file, and each of its figures again by itself."""
+    (folder / "report.html").write_text(_template().render(report=report), "utf-8")
+    (folder / "figures").mkdir()  # even if empty, so that it replaces an earlier edition's
+    for part in (part for section in report.sections for part in section.parts):
+        if isinstance(part, Figure):
+            (folder / "figures" / f"{part.name}.svg").write_text(part.svg, "utf-8")
 
 
 @cache

@@ -11,7 +11,7 @@ import numpy as np
 
 from wardfed_client.contract import Census, Cohort, Grouped, Outcome, Problem, Site
 from wardfed_client.privacy.budget import statement
-from wardfed_client.results import provenance
+from wardfed_client.results.provenance import provenance_of
 from wardfed_client.runtime import policy
 from wardfed_client.runtime import shared_state as bases
 from wardfed_client.runtime.disclosure import disclosure_of
@@ -225,13 +225,14 @@ class Hospital:
             rounds=ending.rounds,
             hospitals=tuple(ending.hospitals),
             history=basis.history,
+            provenance=provenance_of(
+                request, self.journal.state.settings, statement(self.site.study)
+            ),
         )
         with store.drafting(self.folder) as draft:
             problem.save(draft, progress, outcome)
             finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
             (draft / METRICS).write_text(json.dumps(finite, indent=2) + "\n")
-            settings, privacy = self.journal.state.settings, statement(self.site.study)
-            provenance.stamp(draft, provenance.provenance_of(request, settings, privacy))
         log_ending(ending)
         return metrics
 

@@ -18,7 +18,7 @@ from wardfed_client.models.private.report import write_report
 from wardfed_client.models.private.scoring import Score, score_of, score_sums
 from wardfed_client.networks import set_up
 from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
-from wardfed_client.networks.model_file import Description, write_model
+from wardfed_client.networks.model_file import write_model
 from wardfed_client.networks.scoring import outputs_of
 from wardfed_client.networks.weights import Weights, digest_of
 from wardfed_client.privacy.checks import agreement_sums
@@ -143,21 +143,10 @@ class PrivateNetwork:
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
         study, network = self.method.study, self.method.network
-        description = Description(
-            kind=study.model.kind,
-            study=study.name,
-            converged=outcome.converged,
-            diverged=False,
-            rounds=outcome.rounds,
-            hospitals=outcome.hospitals,
-            classes=network.classes,
-            form=self.totals.form,
-            scaling=self._scaling,
-            data=self._data,
-            model=study.model,
-        )
         self.method.load(progress.centre)
-        write_model(folder / "model", network.module, description)
+        write_model(
+            folder / "model", study, outcome, network, self.totals.form, self._scaling, self._data
+        )
         score = None if outcome.evaluation is None else self._score(outcome.evaluation)
         write_report(folder, study, outcome, score, [])
 

@@ -18,13 +18,18 @@ from wardfed_client.data.row_keys import row_keys
 from wardfed_client.data.tables.rows import Columns, Mask, Rows
 from wardfed_client.models.private import descent, scales
 from wardfed_client.models.private.descent import Descent
-from wardfed_client.models.private.report import coefficient_section, write_report
+from wardfed_client.models.private.report import write_report
 from wardfed_client.models.private.scoring import Score, score_of, score_sums
 from wardfed_client.models.regression import summary
 from wardfed_client.models.regression.cohort import TableCohort, read_table_cohort
 from wardfed_client.models.regression.design import Plan
 from wardfed_client.models.regression.families.glm import Sample, predictors
+from wardfed_client.models.regression.inference import coefficient_table
 from wardfed_client.models.regression.model_file import write_model
+from wardfed_client.models.regression.report.coefficients import (
+    coefficient_section,
+    write_coefficients,
+)
 from wardfed_client.models.regression.terms import outputs_of
 from wardfed_client.privacy import checks
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
@@ -196,10 +201,11 @@ class PrivateRegression:
             raise StudyError(f"{outcome.cause}, before any gradient was summed")
         plan = self._plan(state)
         coefficients = state.descent.standardised(state.descent.mean).ravel()
-        write_model(folder / "model", plan, coefficients, None, outcome.converged)
+        write_model(folder / "model", plan, coefficients, None, outcome)
         score = None if outcome.evaluation is None else self._score(progress, outcome.evaluation)
-        sections = [coefficient_section(folder, plan, coefficients)]
-        write_report(folder, plan.study, outcome, score, sections)
+        table = coefficient_table(plan, coefficients, None, has_inverse=False)
+        write_coefficients(folder, plan, table, outcome.converged)
+        write_report(folder, plan.study, outcome, score, [coefficient_section(plan, table)])
 
     @property
     def _kind(self) -> str:

@@ -3,19 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import polars as pl
-
 from wardfed_client.contract import Outcome
 from wardfed_client.models.private.scoring import Score
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.inference import INTERCEPT, in_original_units, outcomes_of
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
-from wardfed_client.results.formats import NAMES, number
-from wardfed_client.results.page import Report, Section, Table, render
-from wardfed_client.results.spreadsheet import as_csv
+from wardfed_client.results.page import Report, Section, Table, write_page
+from wardfed_client.results.performance import performance_section
 from wardfed_client.settings.study import Study
-from wardfed_common.crypto.fixed_point import Vector
 
 _MOST_TIES = 0.4  # from about here on, bins take 0.05 or more off a useful model's AUC
 
@@ -28,32 +21,6 @@ _TITLES = {
     "checks": "Each hospital's checks of its own data",
     "evaluation": "Performance",
 }
-
-
-def coefficient_section(folder: Path, plan: Plan, coefficients: Vector) -> Section:
-    """Also writes coefficients.csv."""
-    estimates = in_original_units(plan, coefficients, with_intercept=True)
-    terms = [INTERCEPT, *(term.name for term in plan.terms)]
-    outcomes = outcomes_of(plan)
-    columns = {"term": terms * len(outcomes), "outcome": np.repeat(outcomes, len(terms))}
-    frame = pl.DataFrame(columns | {"estimate": estimates.ravel()})
-    header = ["", "Coefficient"]
-    if plan.data.classes:
-        ratio = pl.when(pl.col("term") != INTERCEPT).then(pl.col("estimate").exp())
-        frame, header = frame.with_columns(odds_ratio=ratio), [*header, "Odds ratio"]
-    (folder / "coefficients.csv").write_text(as_csv(frame), "utf-8")
-    lines = [
-        [
-            f"{outcome}: {term}" if len(outcomes) > 1 else term,
-            *("" if value is None else number(value) for value in values),
-        ]
-        for term, outcome, *values in frame.iter_rows()
-    ]
-    note = (
-        "These carry noise and, where it is large, are shrunk towards no effect. They serve "
-        "prediction: with no standard errors, they cannot show that an effect exists."
-    )
-    return Section("Coefficients", [Table(header, lines, note)])
 
 
 def write_report(
@@ -77,20 +44,11 @@ def write_report(
             "The AUC may be far too low, as most patients lie in one or two of its bins of risk. "
             "`wardfed evaluate` gives the exact figure on other data."
         )
-    parts = [
-        *sections,
-        *([_performance(study, score)] if score else []),
-        _privacy(study),
-    ]
-    page = render(Report(study.name, summary, warnings, parts))
-    (folder / "report.html").write_text(page, "utf-8")
+    parts = [*sections, *([_performance(study, score)] if score else []), _privacy(study)]
+    write_page(folder, Report(study.name, summary, warnings, parts, outcome.provenance))
 
 
 def _performance(study: Study, score: Score) -> Section:
-    lead = "On the training rows, so this figure is optimistic."
-    if study.data and study.data.holdout:
-        lead = "On held-out patients, whom the model was not trained on."
-    line = [NAMES[score.name], number(score.value), number(score.noise, 2)]
     note = {
         "auc": (
             f"From bins of risk, which understates it: about {score.ties:.0%} of pairs "
@@ -98,10 +56,12 @@ def _performance(study: Study, score: Score) -> Section:
         ),
         "mae": "An error counts for at most three standard deviations of the label.",
     }
-    table = Table(
-        ["", "Value", "Standard deviation of its noise"], [line], note.get(score.name, "")
-    )
-    return Section("Performance", [lead, table])
+    columns = {
+        "Value": {score.name: score.value},
+        "Standard deviation of its noise": {score.name: score.noise},
+    }
+    is_held_out = bool(study.data and study.data.holdout)
+    return performance_section(columns, is_held_out, "patients", note.get(score.name, ""))
 
 
 def _privacy(study: Study) -> Section:

@@ -1,18 +1,18 @@
 """The saved model: tensors in the columns' own units, and a description of how to use them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.sweep import times
+from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Plan
 from wardfed_client.models.regression.inference import in_original_units
 from wardfed_client.models.regression.terms import outputs_of, terms_of
+from wardfed_client.results.model_file import DESCRIPTION, WEIGHTS, open_model, save_model
 from wardfed_client.settings.sections import TABLE_KINDS, Data, Model
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
@@ -36,7 +36,7 @@ class SavedModel:
 
 
 def write_model(
-    folder: Path, plan: Plan, centre: Vector, sums: Blocks | None, converged: bool
+    folder: Path, plan: Plan, centre: Vector, sums: Blocks | None, outcome: Outcome
 ) -> None:
     original = in_original_units(plan, centre, plan.has_intercept)
     weight = original[:, plan.has_intercept :]
@@ -50,39 +50,29 @@ def write_model(
         if hospitals := [h for h, shared in zip(plan.hospitals, is_shared, strict=True) if shared]:
             tensors["hospital_bias"] = intercepts[is_shared]
             tensors["bias"] = times(intercepts.T, is_shared / len(hospitals))
-    description = {
+    fields = {
         "format": FORMAT,
-        "kind": plan.model.kind,
-        "study": plan.study.name,
-        "converged": converged,
         "terms": [term.name for term in plan.terms],
         "hospital_intercepts": hospitals,
         "data": plan.data.model_dump(mode="json", exclude_defaults=True),
         "model": plan.model.model_dump(mode="json", exclude_defaults=True),
     }
-    folder.mkdir()
-    # Not `save_file`, which would make it readable by a container's user alone.
     weights = save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
-    (folder / "model.safetensors").write_bytes(weights)
-    text = json.dumps(description, indent=2, ensure_ascii=False)
-    (folder / "model.json").write_text(text + "\n", "utf-8")
+    save_model(folder, plan.study, outcome, weights, fields)
 
 
 def read_model(folder: Path) -> SavedModel:
-    file = folder / "model.json"
-    try:
-        description = json.loads(file.read_text("utf-8"))
-        if description["format"] != FORMAT:
-            raise WardfedError(f"{file} has format {description['format']}: upgrade wardfed")
+    file = folder / DESCRIPTION
+    with open_model(folder, FORMAT) as description:
         if description["kind"] not in TABLE_KINDS:
             raise WardfedError(
                 f"a {description['kind']} model cannot predict from a table: load the tensor "
-                f"'parameters' from {folder / 'model.safetensors'} in your own code"
+                f"'parameters' from {folder / WEIGHTS} in your own code"
             )
         sections = {"name": description["study"]} | {k: description[k] for k in ("data", "model")}
         study = parse_settings(sections, Study, str(file))
         data, model = parse_settings(sections["data"], Data, str(file)), study.model
-        tensors = load_file(folder / "model.safetensors")
+        tensors = load_file(folder / WEIGHTS)
         outputs = outputs_of(data, model)
         names, biases = description["hospital_intercepts"], tensors.get("hospital_bias", ())
         return SavedModel(
@@ -94,10 +84,3 @@ def read_model(folder: Path) -> SavedModel:
             description["converged"],
             bool(description.get("provenance", {}).get("privacy")),
         )
-    except OSError as error:
-        raise WardfedError(
-            f"cannot read a model in {folder}: {error.strerror or error}. Name the folder that "
-            "holds model.json and model.safetensors"
-        ) from None
-    except (ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise WardfedError(f"the model in {folder} is damaged: {error!r}") from None

@@ -67,7 +67,7 @@ class TableProblem:
         plan, centre = self.plan, self._centre(progress)
         reported = centre[: len(plan.shared_terms)]
         sums = None if outcome.evaluation is None else self._opened(progress, outcome.evaluation)
-        write_model(folder / "model", plan, reported, sums, outcome.converged)
+        write_model(folder / "model", plan, reported, sums, outcome)
         findings = Findings(
             plan,
             outcome,

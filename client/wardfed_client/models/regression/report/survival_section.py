@@ -6,9 +6,11 @@ from wardfed_client.algorithms.blocks import Blocks, symmetric
 from wardfed_client.algorithms.sweep import sweep
 from wardfed_client.models.regression import survival
 from wardfed_client.models.regression.design import Plan
+from wardfed_client.results.figures.axes import Axis
+from wardfed_client.results.figures.lines import Curve, line_chart
+from wardfed_client.results.figures.svg import Figure
 from wardfed_client.results.formats import NONE, number, p_value
 from wardfed_client.results.page import Section, Table
-from wardfed_client.results.plots import Curve, Plot, line_chart, linear_axis
 from wardfed_client.results.small_counts import safe_cuts
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -20,11 +22,12 @@ def survival_section(plan: Plan, sums: Blocks) -> Section:
         estimate, at_risk = survival.kaplan_meier(exits)
         cuts = [cut for cut in _cuts(exits, plan, sums, name) if cut == 0 or at_risk[cut - 1]]
         # Steps would claim that nothing happened between two times of the grid.
-        curves.append(Curve(name, times[cuts], estimate[cuts], dotted=True))
+        curves.append(Curve(name, times[cuts], estimate[cuts]))
         columns.append({cut: (f"{at_risk[cut]:,.0f}", f"{estimate[cut]:.3f}") for cut in cuts})
     grid = ", ".join(f"{time:g}" for time in times[1:])
     caption = f"Kaplan-Meier estimates, joined by lines. Times are rounded up to the grid {grid}."
-    axes = linear_axis(str(plan.data.time), 0, times[-1]), linear_axis("Event-free", 0, 1)
+    axes = Axis(str(plan.data.time), includes=(times[-1],)), Axis("Event-free", includes=(0,))
+    figure = line_chart("survival", caption, axes, curves, points=True, width=700)
     at_risk_table = Table(
         [
             str(plan.data.time),
@@ -38,7 +41,7 @@ def survival_section(plan: Plan, sums: Blocks) -> Section:
         f"Patients still at risk after each time. A time is left out where it would show that "
         f"fewer than {least} had the event or were censored.",
     )
-    parts: list[str | Table | Plot] = [line_chart(caption, *axes, curves, width=700), at_risk_table]
+    parts: list[Table | Figure] = [figure, at_risk_table]
     if plan.study.training.weighting == "rows":
         parts += _proportional_hazards(plan, sums)
     return Section("Survival", parts)

@@ -1,0 +1,48 @@
+"""An axis, and its ticks where the library's own would mislead."""
+
+from dataclasses import dataclass
+from math import ceil, floor, log10
+from typing import Any, Literal
+
+import numpy as np
+
+from wardfed_client.results.figures.svg import literal
+from wardfed_client.results.formats import round_step
+from wardfed_common.crypto.fixed_point import Vector
+
+_TICKS = 6
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    kind: Literal["linear", "whole", "log"] = "linear"
+    includes: tuple[float, ...] = ()
+    """Values that it reaches, whatever the data."""
+
+    def scale(self, values: Vector) -> dict[str, Any]:
+        """The arguments of `scale_x_continuous` or `scale_y_continuous`."""
+        values = np.concatenate([values[np.isfinite(values)], self.includes])
+        low, high = values.min(), values.max()
+        scale = {"name": literal(self.title), "limits": [low, high]}
+        if self.kind == "log":
+            return scale | {"trans": "log10", "breaks": _log_ticks(low, high), "format": "~g"}
+        if self.kind == "whole":
+            return scale | {"breaks": _even_ticks(low, high, finest=1)}
+        return scale
+
+
+def _even_ticks(low: float, high: float, finest: float) -> list[float]:
+    step = round_step(max((high - low) / _TICKS, finest))
+    return [step * k for k in range(ceil(low / step), floor(high / step) + 1)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    """Lets-Plot rounds the label and not the place: its tick for 0.6 stands at 0.63."""
+    if high / low < 4:
+        return _even_ticks(low, high, finest=high / 1e4)
+    first, last = floor(log10(low)), ceil(log10(high))
+    if high / low < 300:
+        return [m * 10.0**k for k in range(first, last + 1) for m in (1, 2, 5)]
+    stride = ceil((last - first) / _TICKS)
+    return [10.0**k for k in range(first, last + 1) if k % stride == 0]

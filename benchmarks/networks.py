@@ -24,9 +24,10 @@ import numpy as np
 import tomli_w
 import torch
 
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.prediction.evaluate import evaluate
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import read_study
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_deploy.simulation.run import simulate

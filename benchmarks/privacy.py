@@ -23,10 +23,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.privacy.releases import Releases
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_deploy.simulation.split import Deal, split

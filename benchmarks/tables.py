@@ -20,8 +20,9 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.models.regression.cohort import read_table_cohort
+from wardfed_client.program import Progress
 from wardfed_client.settings.study import Study
 
 NUMERIC = [f"number{i}" for i in range(39)]

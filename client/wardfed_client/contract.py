@@ -51,20 +51,6 @@ class Census:
         return 1 / len(self.hospitals) if training.weighting == "uniform" else rows / self.rows
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How a model's training ended."""
-
-    evaluation: Vector | None
-    """The last sum; None if the study ended before it."""
-    converged: bool
-    cause: str
-    """Why it ended, in words."""
-    rounds: int
-    hospitals: tuple[str, ...]
-    history: Vector
-
-
 class Cohort(ABC):
     """One hospital's rows, read and checked, before anything is shared."""
 
@@ -80,6 +66,11 @@ class Cohort(ABC):
 
     @abstractmethod
     def program(self, census: Census) -> Program[Result]: ...
+
+    @property
+    def patients(self) -> Keys | None:
+        """A hash of each row's patient; None where every row counts as one. It never leaves."""
+        return None
 
     @property
     def smallest_change(self) -> int:

@@ -23,9 +23,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
-from wardfed_common.wire_pb2 import Ending, Exposure
+from wardfed_common.wire_pb2 import Exposure
 
 Arrays = Mapping[str, NDArray[Any]]
+Provenance = Mapping[str, Any]
 T = TypeVar("T")
 
 
@@ -84,14 +85,29 @@ class Rounds:
 
 
 class Ended(Exception):
-    """Raised at a `Sum` when the study has ended early. Catch it to give what there is so far."""
+    """Raised at a step that cannot be made, as the study has ended. Catch it to give what there is so far."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a study ended."""
+
+    converged: bool
+    cause: str
+    """Why it ended, in words."""
+    rounds: int
+    hospitals: tuple[str, ...]
+    provenance: Provenance = field(default_factory=dict)
+    # `algorithms.training` fills these in.
+    evaluation: Vector | None = None
+    history: Vector = field(default_factory=lambda: np.zeros((0, 3)))
 
 
 @dataclass(frozen=True)
 class Result:
     metrics: Mapping[str, float]
     """Federation-wide figures. The servers see them."""
-    save: Callable[[Path, Ending], None]
+    save: Callable[[Path, Outcome], None]
     """Writes `model/`, and anything that goes with it, into an empty folder."""
 
 

@@ -639,7 +639,7 @@ class Envelope(_message.Message):
     type: _builtins.str
     exchange: _builtins.int
     body: _builtins.bytes
-    """an Request down, an Answer up"""
+    """a Request down, an Answer up"""
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of the blobs: one of ciphertexts for each Sum in the body"""
@@ -1043,7 +1043,7 @@ class Answer(_message.Message):
     failure: _builtins.str
     """ends the study"""
     done: _builtins.bool
-    """the program needs no more sums"""
+    """the program needs no sum after this one, if there is one"""
     converged: _builtins.bool
     @_builtins.property
     def sum(self) -> Global___Sum: ...
@@ -1293,9 +1293,12 @@ class HospitalState(_message.Message):
         NAME_FIELD_NUMBER: _builtins.int
         DTYPE_FIELD_NUMBER: _builtins.int
         SHAPE_FIELD_NUMBER: _builtins.int
+        ROUNDS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         dtype: _builtins.str
         """as NumPy writes it, such as "<f8" """
+        rounds: _builtins.str
+        """the step of the program that keeps it; the first, if empty"""
         @_builtins.property
         def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         def __init__(
@@ -1304,10 +1307,11 @@ class HospitalState(_message.Message):
             name: _builtins.str = ...,
             dtype: _builtins.str = ...,
             shape: _abc.Iterable[_builtins.int] | None = ...,
+            rounds: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "rounds", b"rounds", "shape", b"shape"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

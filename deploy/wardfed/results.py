@@ -13,7 +13,7 @@ import tomli_w
 from wardfed.frames import Table, as_file
 from wardfed.model import Model, load_model
 from wardfed_client.data.tables.files import find_table
-from wardfed_client.settings.sections import TABLE_KINDS
+from wardfed_client.settings.kinds import TABLE_KINDS
 from wardfed_client.settings.study import Study, read_study
 from wardfed_common.config import parse_settings
 from wardfed_common.errors import WardfedError

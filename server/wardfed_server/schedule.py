@@ -37,7 +37,7 @@ class Schedule:
 
     state: ServerState
     totals: tuple[Blob, ...] = ()
-    """The ciphertexts of `state.ask.totals`."""
+    """The ciphertexts of `state.request.totals`."""
     dropped: Mapping[str, str] = field(default_factory=dict)
     """Why members were dropped on the way to it. That is saved as entries of the ledger."""
 
@@ -95,7 +95,7 @@ def after_sum(schedule: Schedule, total: Sum, blob: Blob) -> Schedule:
     state, earlier = _requesting(schedule, TRAIN), _totals(schedule)
     state.sums += 1
     if step == SET_UP:
-        kept = [pair for pair in earlier if pair[0].layout.step != SET_UP] or earlier[:1]
+        kept = [pair for pair in earlier if pair[0].state] or earlier[:1]
         state.counted.append(Members(members=asked.members))
     else:  # a large centre is in the last round's total alone
         kept = [pair for pair in earlier if pair[0].layout.step == TRAIN != step]
@@ -107,11 +107,13 @@ def after_sum(schedule: Schedule, total: Sum, blob: Blob) -> Schedule:
     return _with_totals(state, [*kept, (total, blob)])
 
 
-def finished(schedule: Schedule, converged: bool) -> Schedule:
-    """The hospitals' program has come to its end."""
-    asked, state = schedule.request, _requesting(schedule, FINISH)
-    rounds = asked.round if asked.step == EVALUATE else asked.after
-    cause = "the hospitals agree to within the tolerance" if converged else "it ran all its rounds"
+def finished(schedule: Schedule, last: Request, converged: bool) -> Schedule:
+    """The hospitals' program came to its end with their answers to the request `last`."""
+    state = _requesting(schedule, FINISH)
+    state.request.exchange = last.exchange + 1
+    rounds = last.round if last.step == EVALUATE else last.after
+    cause = "the hospitals agree to within the tolerance" if rounds else "it has made all its sums"
+    cause = cause if converged else "it ran all its rounds"
     # A model that has converged is its members' own fit, and keeps nothing of anyone else.
     hospitals = _latest(schedule) if converged else _trained(schedule)
     ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=hospitals)

@@ -138,8 +138,8 @@ def _following(
     answer = Answer.FromString(total.body)
     if answer.failure:
         return schedules.ended(schedule, schedule.request.members, answer.failure, failed=True)
+    following = schedules.after_sum(schedule, answer.sum, *total.blobs) if total.blobs else schedule
     if answer.done:
-        return schedules.finished(schedule, answer.converged)
-    following = schedules.after_sum(schedule, answer.sum, total.blobs[0])
+        return schedules.finished(following, schedule.request, answer.converged)
     following.state.settled = 0 < training.tolerance >= cast(float, metrics["distance"])
     return following

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.models.kinds import read_cohort
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Values, decode, encode

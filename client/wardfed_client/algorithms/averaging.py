@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wardfed_client.contract import Arrays, Progress
+from wardfed_client.program import Arrays, Progress
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
 
 LARGEST_WIDE_MODEL = 800  # up to here the wide format fills one ciphertext, so it costs nothing

@@ -66,3 +66,14 @@ def fedavg_round(state: State, gradient: Gradient, rule: Rule) -> State:
     for _ in range(rule.local_steps):
         x = x - rule.step_size * gradient(x)
     return replace(state, primal=x)
+
+
+ROUNDS = {"fedpd": local_round, "fedavg": fedavg_round}
+
+
+def squared_distance(
+    before: State, after: State, rule: Rule, squared: Callable[[Vector], float]
+) -> float:
+    """From agreement. The movement is divided by the step, or tiny steps would pass for rest."""
+    stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
+    return squared(after.primal - after.centre) + squared(after.primal - before.primal) / stride**2

@@ -4,17 +4,34 @@ import math
 import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.averaging import Averaging
-from wardfed_client.contract import Arrays, Census, Objective, Progress
+from wardfed_client.contract import Census
+from wardfed_client.program import Arrays, Progress
 from wardfed_common.crypto.fixed_point import Values, Vector, narrow_steps
 from wardfed_common.errors import StudyError
 from wardfed_common.study import Training
 
 DEFAULT_RULE = fedpd.Rule(step_size=0.05, penalty=1.0, local_steps=5)
+
+
+class Objective(Protocol):
+    """One hospital's mean loss."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def initial(self) -> Vector: ...
+
+    def loss(self, x: Vector) -> float: ...
+
+    def gradient(self, x: Vector, batch: NDArray[np.intp] | None = None) -> Vector:
+        """Over the rows in `batch`, or over all."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +69,9 @@ class GradientMethod:
             before = fedpd.recentre(_state(own), centre, rule.penalty)
         else:
             before = fedpd.start(self.objective.initial() if centre is None else centre)
-        local_round = fedpd.local_round
-        if self.training.algorithm == "fedavg":
-            local_round = fedpd.fedavg_round
-        after = local_round(before, self._gradient(round_), rule)
-        # Dividing the movement by the step makes it a gradient, so that tiny steps do not pass
-        # for convergence.
-        stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
-        apart = _squared(after.primal - after.centre)
-        moved = _squared(after.primal - before.primal) / stride**2
-        figures = np.array([self.objective.loss(before.centre), apart + moved])
+        after = fedpd.ROUNDS[self.training.algorithm](before, self._gradient(round_), rule)
+        distance = fedpd.squared_distance(before, after, rule, _squared)
+        figures = np.array([self.objective.loss(before.centre), distance])
         return {"primal": after.primal, "dual": after.dual, "figures": figures}
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:

@@ -14,8 +14,8 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import symmetric, upper
 from wardfed_client.algorithms.sweep import sweep, times
-from wardfed_client.contract import Arrays, Progress
 from wardfed_client.models.regression.fits import Fit
+from wardfed_client.program import Arrays, Progress
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.errors import StudyError
 

@@ -1,12 +1,21 @@
 """The usual program: rounds, and then one sum that evaluates the final centre."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from wardfed_client.contract import Outcome
-from wardfed_client.program import Method, Program, Progress, Result, Rounds, Sum, unless_ended
+from wardfed_client.program import (
+    Method,
+    Outcome,
+    Program,
+    Progress,
+    Result,
+    Rounds,
+    Sum,
+    unless_ended,
+)
 from wardfed_common.crypto.fixed_point import Vector
-from wardfed_common.wire_pb2 import Ending, Exposure
+from wardfed_common.wire_pb2 import Exposure
 
 
 class Evaluated(Protocol):
@@ -25,8 +34,7 @@ def trained(method: Method, exposes: "Exposure.ValueType", model: Evaluated) -> 
 def evaluated(model: Evaluated, progress: Progress) -> Program[Result]:
     total = yield from unless_ended(Sum(lambda: model.evaluation(progress), is_last=True))
 
-    def save(folder: Path, ending: Ending) -> None:
-        how = ending.converged, ending.cause, ending.rounds, tuple(ending.hospitals)
-        model.save(folder, progress, Outcome(total, *how, progress.history))
+    def save(folder: Path, outcome: Outcome) -> None:
+        model.save(folder, progress, replace(outcome, evaluation=total, history=progress.history))
 
     return Result({} if total is None else model.metrics(progress, total), save)

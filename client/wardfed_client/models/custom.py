@@ -1,9 +1,6 @@
 """`kind = "custom"`: an objective that the study's own factory builds from a hospital's data."""
 
 import inspect
-import runpy
-import sys
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,23 +11,21 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.averaging import LARGEST_WIDE_MODEL
 from wardfed_client.algorithms.gradient_method import GradientMethod
-from wardfed_client.contract import Census, Cohort, Keys, Outcome, Progress, Site
+from wardfed_client.algorithms.training import trained
+from wardfed_client.contract import Census, Cohort, Keys, Site
+from wardfed_client.program import Outcome, Program, Progress, Result
 from wardfed_client.results.model_file import save_model
-from wardfed_client.settings.factory import factory_of
-from wardfed_client.settings.sections import Model
+from wardfed_client.settings.factory import MOST_ROWS, factory_of, run_factory
 from wardfed_common.crypto.fixed_point import Floats, Vector
 from wardfed_common.errors import WardfedError
+from wardfed_common.study import HANDFUL
+from wardfed_common.wire_pb2 import MEANS
 
-SMALLEST_CHANGE = 10
 FINEST_FLOAT32_TOLERANCE = 1e-6
-MOST_ROWS = 100_000_000
-
-ONE_AT_A_TIME = threading.RLock()
-"""Hospitals that share a process share its random generators, on which factories draw."""
 
 
 @dataclass(frozen=True)
-class Custom:
+class Custom(Cohort):
     """The factory's object, with flat vectors on wardfed's side."""
 
     site: Site
@@ -38,7 +33,7 @@ class Custom:
     start: NDArray[Any]
     rows: int
 
-    smallest_change = SMALLEST_CHANGE
+    smallest_change = HANDFUL
 
     @property
     def row_keys(self) -> Keys:
@@ -49,16 +44,13 @@ class Custom:
     def width(self) -> int:
         return self.start.size
 
-    def only(self, keep: NDArray[np.bool_]) -> None:
-        return None
+    def fewest_summed(self, patients: int) -> int:
+        """What a factory calls a row need not be a patient."""
+        return HANDFUL
 
-    def statistics(self) -> Vector:
-        return np.zeros(0)
-
-    def problem(self, census: Census) -> "CustomProblem":
-        return CustomProblem(
-            self, GradientMethod(self, self.site.study.training, self.site.name, census)
-        )
+    def program(self, census: Census) -> Program[Result]:
+        method = GradientMethod(self, self.site.study.training, self.site.name, census)
+        return trained(method, MEANS, CustomProblem(self, method))
 
     @property
     def dtype(self) -> type[np.floating]:
@@ -109,17 +101,6 @@ class CustomProblem:
         weights = safetensors.numpy.save({"parameters": parameters})
         fields = {"format": 1, "rounds": outcome.rounds, "hospitals": outcome.hospitals}
         save_model(folder / "model", self.cohort.site.study, outcome, weights, fields)
-
-
-def run_factory(model: Model, study_file: Path, data: Path) -> Any:
-    file, function = factory_of(model, study_file)
-    with ONE_AT_A_TIME:
-        if (folder := str(file.parent.resolve())) not in sys.path:
-            sys.path.append(folder)  # for the files beside it, which the fingerprint covers
-        build = runpy.run_path(str(file), run_name="wardfed_factory").get(function)
-        if not callable(build):
-            raise WardfedError(f"model.factory: {file} has no function {function}")
-        return build(data)
 
 
 def read_custom(site: Site) -> Cohort:

@@ -1,18 +1,12 @@
-"""The model kinds, and the one place that says which code reads which."""
+"""From a study's kind of model to the code that reads a hospital's data for it."""
 
 from pkgutil import resolve_name
 
 from wardfed_client.contract import Cohort, Site
 from wardfed_client.networks import needing_torch
-from wardfed_client.settings.sections import NETWORK_KINDS, TABLE_KINDS
+from wardfed_client.privacy.releases import Releases
+from wardfed_client.settings.kinds import KINDS
 from wardfed_common.errors import WardfedError
-
-# By name, so that only the kind in use is imported: table libraries and PyTorch are slow to load.
-KINDS = {
-    **dict.fromkeys(TABLE_KINDS, "wardfed_client.models.regression.cohort:read_table_cohort"),
-    **dict.fromkeys(NETWORK_KINDS, "wardfed_client.networks.built_in:read_built_in"),
-    "custom": "wardfed_client.models.custom:read_custom",
-}
 
 
 def check_kind(kind: str) -> None:
@@ -20,8 +14,11 @@ def check_kind(kind: str) -> None:
         raise WardfedError(f"model.kind must be one of {', '.join(KINDS)}, not {kind!r}")
 
 
-def read_cohort(site: Site) -> Cohort:
+def read_cohort(site: Site, releases: Releases | None = None) -> Cohort:
+    """With `releases`, the cohort whose sums are noisy."""
     check_kind(site.study.model.kind)
+    kind = KINDS[site.study.model.kind]
     with needing_torch():
-        cohort: Cohort = resolve_name(KINDS[site.study.model.kind])(site)
+        read = resolve_name(str(kind.private_reader) if releases else kind.reader)
+        cohort: Cohort = read(site, releases) if releases else read(site)
     return cohort

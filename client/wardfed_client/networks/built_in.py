@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wardfed_client.algorithms.training import trained
 from wardfed_client.checks.columns import Columns
-from wardfed_client.contract import Census, Keys, Site
+from wardfed_client.contract import Census, Cohort, Keys, Site
 from wardfed_client.data import repeats
 from wardfed_client.data.examples.cache import Scan, Store, scaled_columns, scan
 from wardfed_client.data.examples.form import Form, Indices, form_of
@@ -19,24 +20,26 @@ from wardfed_client.data.examples.patients import held_examples, patient_keys
 from wardfed_client.data.examples.prepare import Scaling, augmented, standardised
 from wardfed_client.data.examples.reading import labelled, read_examples
 from wardfed_client.data.tables.rows import Mask
-from wardfed_client.models.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.architectures import architecture, saved_architecture
 from wardfed_client.networks.device import device
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
 from wardfed_client.networks.program import NetworkProblem, problem_of
 from wardfed_client.networks.weights import Weights, digest_of
+from wardfed_client.program import Program, Result
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.logs import log
+from wardfed_common.study import HANDFUL
+from wardfed_common.wire_pb2 import MEANS
 
 # Tables and signals are not augmented, and without decay a few hundred are learnt by heart.
 _DECAY_ROWS, _MOST_DECAY = 10, 0.02
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltIn(Cohort):
     site: Site
     data: Data
     found: Scan | None
@@ -44,7 +47,7 @@ class BuiltIn:
     used: Indices
     is_held: Mask
 
-    smallest_change = SMALLEST_CHANGE
+    smallest_change = HANDFUL
 
     @property
     def row_keys(self) -> NDArray[np.uint64]:
@@ -85,6 +88,10 @@ class BuiltIn:
             len(self.data.numeric),
             repeats.sums(self.patients, self.is_held),
         )
+
+    def program(self, census: Census) -> Program[Result]:
+        problem = self.problem(census)
+        return trained(problem.method, MEANS, problem)
 
     def problem(self, census: Census) -> NetworkProblem:
         totals = set_up.totals_of(census, len(self.data.numeric))

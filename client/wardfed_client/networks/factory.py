@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils import data as loading
 
 from wardfed_client.data.examples.form import Indices
-from wardfed_client.models.custom import MOST_ROWS, run_factory
 from wardfed_client.networks.device import device
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network
+from wardfed_client.settings.factory import MOST_ROWS, run_factory
 from wardfed_client.settings.study import Study
 from wardfed_common.errors import WardfedError
 

@@ -113,8 +113,7 @@ def train(
         ):
             group.update(now)
     set_mode(network.module, training=True)
-    local_round = fedpd.fedavg_round if training.algorithm == "fedavg" else fedpd.local_round
-    return local_round(before, _direction(local, rule, draws), rule)
+    return fedpd.ROUNDS[training.algorithm](before, _direction(local, rule, draws), rule)
 
 
 def _direction(local: Local, rule: fedpd.Rule, draws: np.random.Generator) -> Callable[[Any], Any]:

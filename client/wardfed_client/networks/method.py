@@ -12,12 +12,12 @@ from torch import Tensor
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.averaging import Averaging
 from wardfed_client.algorithms.history import extended
-from wardfed_client.contract import Arrays, Progress
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import optimiser_state, pace
 from wardfed_client.networks.local_round import SMALLEST_STEP, Local, dual_weight, rule_of, train
 from wardfed_client.networks.network import seeded
 from wardfed_client.networks.scoring import loss_and_accuracy
+from wardfed_client.program import Arrays, Progress
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
 from wardfed_common.errors import StudyError
 
@@ -75,14 +75,11 @@ class NetworkMethod:
                 optimiser_state.restore(optimiser, own or local.network.first_state)
             after, rule = train(local, before, round_, draws), rule_of(local, round_)
             z: Any = fedpd.candidate(after, dual_weight(local, round_, pace.Pace()))
-            # As a gradient, so that small steps do not pass for convergence.
-            stride = min(1.0, rule.penalty, rule.step_size * rule.local_steps)
-            distance = (
-                _squared(after.primal - c) + _squared(after.primal - before.primal) / stride**2
-            )
+            distance = fedpd.squared_distance(before, after, rule, _squared)
             distance = min(distance, _FAR) if rule.step_size > SMALLEST_STEP else _FAR
-            figures = Figures(round_, loss, distance, *held)
-            figures = figures._replace(persistence=_persistence(before, after, rule))
+            figures = Figures._make(
+                [round_, loss, distance, *held, _persistence(before, after, rule)]
+            )
             return {
                 "primal": _array(after.primal),
                 "dual": _array(after.dual),

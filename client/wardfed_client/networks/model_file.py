@@ -5,12 +5,12 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import nn
 
-from wardfed_client.contract import Outcome, Provenance
 from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.networks.architectures import saved_architecture
 from wardfed_client.networks.network import Gives, Network
 from wardfed_client.networks.weights import state_of
+from wardfed_client.program import Outcome, Provenance
 from wardfed_client.results.model_file import WEIGHTS, open_model, save_model
 from wardfed_client.settings.sections import Data, Model
 from wardfed_client.settings.study import Study

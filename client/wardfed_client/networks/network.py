@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wardfed_client.contract import Arrays
 from wardfed_client.data.examples.form import Indices
-from wardfed_client.models.custom import ONE_AT_A_TIME
 from wardfed_client.networks.device import device
+from wardfed_client.program import Arrays
+from wardfed_client.settings.factory import ONE_AT_A_TIME
 
 BATCH_SIZE = 32
 

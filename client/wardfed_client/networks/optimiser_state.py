@@ -2,7 +2,7 @@
 
 import torch
 
-from wardfed_client.contract import Arrays
+from wardfed_client.program import Arrays
 from wardfed_common.errors import WardfedError
 
 _TENSOR, _NUMBER = "optimiser-tensor", "optimiser-number"

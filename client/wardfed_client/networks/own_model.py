@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.algorithms.training import trained
+from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.row_keys import held_out
-from wardfed_client.models.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over, with_validation
 from wardfed_client.networks.network import Network, seeded
@@ -19,19 +19,22 @@ from wardfed_client.networks.own_optimiser import with_optimiser
 from wardfed_client.networks.program import NetworkProblem, problem_of
 from wardfed_client.networks.scoring import loss_and_accuracy, score_sums
 from wardfed_client.networks.weights import Weights, digest_of, load_weights
+from wardfed_client.program import Program, Result
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
+from wardfed_common.study import HANDFUL
+from wardfed_common.wire_pb2 import MEANS
 
 
 @dataclass(frozen=True)
-class OwnModel:
+class OwnModel(Cohort):
     site: Site
     network: Network
     weights: Weights
     digest: bytes
 
-    smallest_change = SMALLEST_CHANGE
+    smallest_change = HANDFUL
 
     @property
     def row_keys(self) -> NDArray[np.uint64]:
@@ -42,12 +45,17 @@ class OwnModel:
     def width(self) -> int:
         return sum(self.weights.sizes)
 
-    def only(self, keep: NDArray[np.bool_]) -> None:
-        return None
+    def fewest_summed(self, patients: int) -> int:
+        """What a factory calls an example need not be a patient."""
+        return HANDFUL
 
     def statistics(self) -> Vector:
         rows = len(self.network.training), len(self.network.held)
         return set_up.statistics(None, self.digest, rows, np.zeros((2, 0)), np.zeros(2), 1)
+
+    def program(self, census: Census) -> Program[Result]:
+        problem = self.problem(census)
+        return trained(problem.method, MEANS, problem)
 
     def problem(self, census: Census) -> NetworkProblem:
         totals, scaling = set_up.totals_of(census, 1), Scaling((), ())

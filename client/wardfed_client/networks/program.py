@@ -9,7 +9,7 @@ import numpy as np
 from wardfed_client.algorithms.blocks import Blocks, unpack
 from wardfed_client.algorithms.history import extended
 from wardfed_client.algorithms.tasks import bin_count, pack_evenly
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.data.examples.form import Form, Indices
 from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.repeats import smallest_rows
@@ -21,6 +21,7 @@ from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.report import Findings, write_report
 from wardfed_client.networks.set_up import Totals
 from wardfed_client.networks.weights import Weights
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.results.performance import shown_figures
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector

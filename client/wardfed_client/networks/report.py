@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.contract import Outcome
 from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import Scaling, can_augment
 from wardfed_client.data.repeats import smallest_rows
@@ -14,6 +13,7 @@ from wardfed_client.networks import local_round, scoring
 from wardfed_client.networks.local_round import Local
 from wardfed_client.networks.method import ADVICE, WATCHED_HELD, WATCHED_TRAINING
 from wardfed_client.networks.set_up import Totals
+from wardfed_client.program import Outcome
 from wardfed_client.results.confusion import confusion_table
 from wardfed_client.results.figures.axes import Axis
 from wardfed_client.results.figures.lines import Curve, line_chart

@@ -10,13 +10,11 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from wardfed_client.checks.compare import refuse
-from wardfed_client.contract import Census, Cohort, Problem, Progress, Site
-from wardfed_client.networks import needing_torch
+from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.privacy import checks, spending
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.row_record import check_same_source
-from wardfed_client.runtime.journal import record_in
 from wardfed_client.settings.privacy import Bounds
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Values, Vector
@@ -37,35 +35,20 @@ class Checked(Protocol):
     def usual(self, census: Census) -> Bounds: ...
 
 
-@runtime_checkable
-class Agreeing(Protocol):
-    def agreement(self, progress: Progress) -> Vector:
-        """`checks.agreement_sums` of the model's predictions and the label."""
-
-
 @dataclass(frozen=True)
 class Releases:
     site: Site
     state: Path
 
-    def read_cohort(self) -> Cohort:
-        self._check_run_is_known()
-        cohort = self._read()
+    def usable(self, cohort: Cohort) -> Cohort:
         if saved := store.load(self._release_file("rows")):
             check_same_source(cohort.row_keys, [np.frombuffer(saved.body, "<u8")])
         return cohort
 
-    def _read(self) -> Cohort:
-        study = self.site.study
-        noise = self._noise(honest_hospitals(study))
-        if study.shares_noise:
-            from wardfed_client.models.private.regression import read_regression
-
-            return read_regression(self.site, noise)
-        with needing_torch():
-            from wardfed_client.models.private.network import read_network
-
-            return read_network(self.site, noise, self._once)
+    @cached_property
+    def noise(self) -> Noise:
+        """For what is sealed."""
+        return self._noise(honest_hospitals(self.site.study))
 
     def describe(self, cohort: Cohort) -> Rows:
         """Nothing in it follows from the rows. Its id is lost with the secret, and the central
@@ -94,8 +77,8 @@ class Releases:
 
     def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values:
         """Begins with a zero, where another study has the exact number of rows."""
-        statistics = self._once("set-up", cohort.statistics)
-        self._once("rows", lambda: cohort.row_keys.view(np.float64))  # kept, and never sent
+        statistics = self.once("set-up", cohort.statistics)
+        self.once("rows", lambda: cohort.row_keys.view(np.float64))  # kept, and never sent
         if self.site.study.shares_noise and not is_first:
             # Two totals of the same shares would differ by one hospital's, with too little noise.
             statistics = np.zeros_like(statistics)
@@ -107,19 +90,19 @@ class Releases:
         if checked := self._checked(0, lambda: checks.far_sums(cohort.numbers, usual)):
             refuse(checks.other_units(*checked, usual), self.site.name, self._data.differs)
 
-    def evaluation(self, problem: Problem, progress: Progress) -> Vector:
-        assert isinstance(problem, Agreeing)
-        if checked := self._checked(1, lambda: problem.agreement(progress)):
+    def evaluation(self, agreement: Callable[[], Vector], make: Callable[[], Vector]) -> Vector:
+        """`agreement` gives `checks.agreement_sums` of the model's predictions and the label."""
+        if checked := self._checked(1, agreement):
             swapped = checks.swapped_label(*checked, self._data.label or "label")
             refuse(swapped, self.site.name, self._data.differs)
-        return self._once(self._evaluation, lambda: problem.evaluation(progress))
+        return self.once(self._evaluation, make)
 
     def _checked(self, number: int, clean: Callable[[], Vector]) -> tuple[Vector, float] | None:
         """The noisy counts and their noise; None once the evaluation, the last release, is made."""
-        if self._release_file(self._evaluation).exists():
+        if self.has_released(self._evaluation):
             return None
         noise, name = self._noise(honest=1), f"check-{number}-{self.site.study.edition}"
-        noisy = self._once(name, lambda: noise.added("checks", number, clean()))
+        noisy = self.once(name, lambda: noise.added("checks", number, clean()))
         return noisy, noise.deviation("checks")
 
     def _noise(self, honest: int) -> Noise:
@@ -137,13 +120,10 @@ class Releases:
     def _release_file(self, name: str) -> Path:
         return self._secret_file.with_name(f"release-{name}")
 
-    def _check_run_is_known(self) -> None:
-        """Only the hospital's own record ties the secret to the run and the settings paid for."""
-        record = record_in(self.state / self.site.study.name)
-        if self._release_file("set-up").exists() and not record.exists():
-            raise store.Damaged(record, "is missing")
+    def has_released(self, name: str) -> bool:
+        return self._release_file(name).exists()
 
-    def _once(self, name: str, make: Callable[[], Vector]) -> Vector:
+    def once(self, name: str, make: Callable[[], Vector]) -> Vector:
         """A release is saved before it is sent, and is sent again even if the rows have changed."""
         path = self._release_file(name)
         if saved := store.load(path):

@@ -7,13 +7,12 @@ patient's record. So today's rows must equal, or be far from, every set that was
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Cohort, Grouped, Inspected, Keys
-from wardfed_client.settings.sections import TABLE_KINDS
-from wardfed_client.settings.study import Study
+from wardfed_client.contract import Census, Cohort, Keys
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -23,6 +22,20 @@ from wardfed_common.study import HANDFUL
 from wardfed_common.wire_pb2 import Rows
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@runtime_checkable
+class Grouped(Protocol):
+    """A cohort whose sums set groups of patients apart, as a Hessian does with each level."""
+
+    def lone_patient(self, among: NDArray[np.bool_]) -> str | None:
+        """Names a group that has just one of these rows."""
+
+    def lone_patient_in(self, statistics: Vector) -> str | None:
+        """The same, for rows that are known only by their part of the set-up sum."""
+
+    def check_others(self, census: Census) -> None:
+        """Raises StudyError if the census, less these rows, would not hide a patient."""
 
 
 @dataclass(frozen=True)
@@ -89,14 +102,14 @@ def check_same_source(keys: Keys, earlier: Sequence[Keys]) -> None:
 
 def patients_of(cohort: Cohort) -> Keys:
     """Of each row."""
-    return cohort.patients if isinstance(cohort, Inspected) else _distinct(cohort.row_keys)
+    return _distinct(cohort.row_keys) if cohort.patients is None else cohort.patients
 
 
 def count_patients(cohort: Cohort) -> int:
     return len(np.unique(patients_of(cohort)))
 
 
-def describe(cohort: Cohort, study: Study, folder: Path, tag: Callable[[bytes], bytes]) -> Rows:
+def describe(cohort: Cohort, folder: Path, tag: Callable[[bytes], bytes]) -> Rows:
     keys = np.sort(_distinct(cohort.row_keys)).astype("<u8")
     patients = count_patients(cohort)
     return Rows(
@@ -105,17 +118,12 @@ def describe(cohort: Cohort, study: Study, folder: Path, tag: Callable[[bytes], 
         width=cohort.width,
         many=patients >= cohort.smallest_change
         and not _lone_patient(cohort, np.ones(len(keys), bool)),
-        lacking=_lacking(patients, study),
+        lacking=_lacking(cohort.fewest_summed(patients)),
     )
 
 
-def _lacking(rows: int, study: Study) -> int:
-    """Coarse, as servers see it. What a factory calls a row need not be a patient."""
-    if study.model.kind == "custom":
-        return 0
-    if study.model.kind in TABLE_KINDS and study.data and study.data.holdout:
-        # The two fits give the sums of each side of the holdout.
-        rows = round(rows * min(study.data.holdout, 1 - study.data.holdout))
+def _lacking(rows: int) -> int:
+    """Coarse, as servers see it."""
     return HANDFUL - next((least for least in (HANDFUL, HANDFUL // 2) if rows >= least), 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from safetensors import SafetensorError
 
-from wardfed_client.contract import Outcome
+from wardfed_client.program import Outcome
 from wardfed_client.settings.study import Study
 from wardfed_common.errors import WardfedError
 

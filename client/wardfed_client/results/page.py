@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from wardfed_client.contract import Provenance
+from wardfed_client.program import Provenance
 from wardfed_client.results.figures.svg import Figure
 
 

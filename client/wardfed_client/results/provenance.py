@@ -4,7 +4,7 @@ import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 
-from wardfed_client.contract import Provenance
+from wardfed_client.program import Provenance
 from wardfed_common.study import study_fingerprint
 from wardfed_common.wire_pb2 import Request
 

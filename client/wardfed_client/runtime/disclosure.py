@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from wardfed_client.checks import compare as comparison
-from wardfed_client.contract import Census, Cohort, Inspected, Problem, Progress, Site
+from wardfed_client.checks.columns import Columns
+from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.privacy import row_record
 from wardfed_client.privacy.releases import Releases
+from wardfed_client.runtime.journal import record_in
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.crypto.kit import Kit
@@ -21,20 +23,26 @@ from wardfed_common.wire_pb2 import Request, Rows
 class Disclosure(Protocol):
     """What must be remembered of a sum is saved before the sum is given."""
 
-    def read_cohort(self) -> Cohort: ...
+    def usable(self, cohort: Cohort) -> Cohort:
+        """Refuses rows that have changed in a way that would show, or leaves some out."""
 
     def describe(self, cohort: Cohort) -> Rows:
         """All that servers hear of the rows."""
 
     def prepare(self, request: Request, cohort: Cohort) -> None:
-        """Comes before anything is made of the rows for this ask."""
+        """Comes before anything is made of the rows for this request."""
 
     def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values: ...
 
     def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
         """Raises StudyError where the set-up shows that these rows do not fit the rest's."""
 
-    def evaluation(self, problem: Problem, progress: Progress) -> Vector: ...
+
+@runtime_checkable
+class Inspected(Protocol):
+    @property
+    def columns(self) -> Columns:
+        """What a cohort's rows hold, for the comparisons with the other hospitals."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,11 @@ class Exact:
     records: Path
     tag: Callable[[bytes], bytes]
 
-    def read_cohort(self) -> Cohort:
-        return row_record.usable(read_cohort(self.site), self.records)
+    def usable(self, cohort: Cohort) -> Cohort:
+        return row_record.usable(cohort, self.records)
 
     def describe(self, cohort: Cohort) -> Rows:
-        return row_record.describe(cohort, self.site.study, self.records, self.tag)
+        return row_record.describe(cohort, self.records, self.tag)
 
     def prepare(self, request: Request, cohort: Cohort) -> None:
         """A hospital that has lost its state records its rows again at once."""
@@ -62,6 +70,8 @@ class Exact:
         return Values(self._statistics(cohort), comparison.sums(cohort.columns, hospitals))
 
     def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
+        if isinstance(cohort, row_record.Grouped):
+            cohort.check_others(census)
         if len(total) and isinstance(cohort, Inspected):
             differs = (self.site.study.data or Data()).differs
             comparison.check(cohort.columns, total, self.site.name, len(census.hospitals), differs)
@@ -69,12 +79,19 @@ class Exact:
     def _statistics(self, cohort: Cohort) -> Vector:
         return row_record.counted_statistics(cohort, self.records, self.describe(cohort).id)
 
-    def evaluation(self, problem: Problem, progress: Progress) -> Vector:
-        return problem.evaluation(progress)
-
 
 def disclosure_of(kit: Kit, site: Site, state: Path) -> Disclosure:
     if site.study.privacy:
         return Releases(site, state)
     tag = partial(kit.tag, b"rows" + site.study.name.encode())
     return Exact(site, store.records_of(state / site.study.name), tag)
+
+
+def cohort_under(disclosure: Disclosure, site: Site) -> Cohort:
+    if not isinstance(disclosure, Releases):
+        return disclosure.usable(read_cohort(site))
+    # Only the hospital's own record ties the secret to the run and the settings paid for.
+    record = record_in(disclosure.state / site.study.name)
+    if disclosure.has_released("set-up") and not record.exists():
+        raise store.Damaged(record, "is missing")
+    return disclosure.usable(read_cohort(site, disclosure))

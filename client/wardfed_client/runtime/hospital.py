@@ -1,4 +1,4 @@
-"""A hospital's part in a study: from an ask to an answer, with its state saved in between."""
+"""A hospital's part in a study: from a request to an answer, with its state saved in between."""
 
 import json
 import math
@@ -9,18 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from wardfed_client.contract import Census, Cohort, Grouped, Outcome, Problem, Site
+from wardfed_client.contract import Cohort, Site
 from wardfed_client.privacy.budget import statement
+from wardfed_client.program import Outcome, Rounds, Sum
 from wardfed_client.results.provenance import provenance_of
-from wardfed_client.runtime import policy
-from wardfed_client.runtime import shared_state as bases
-from wardfed_client.runtime.disclosure import disclosure_of
+from wardfed_client.runtime import policy, totals
+from wardfed_client.runtime.disclosure import cohort_under, disclosure_of
 from wardfed_client.runtime.journal import Journal
-from wardfed_client.runtime.shared_state import Basis
+from wardfed_client.runtime.runner import Runner, is_last, joined
+from wardfed_client.runtime.shared_state import State, pack
 from wardfed_client.settings.study import agreement_of, read_study
 from wardfed_common.crypto import fixed_point, sealed_sum
 from wardfed_common.crypto.fixed_point import Values
-from wardfed_common.crypto.keys import HospitalKeys
+from wardfed_common.crypto.keys import HospitalKeys, for_hospitals
 from wardfed_common.crypto.kit import Kit
 from wardfed_common.crypto.signatures import sign_contribution
 from wardfed_common.errors import StudyError, WardfedError
@@ -77,7 +78,7 @@ class Hospital:
         self.folder = state / site.study.name
         self._hello = introduction(kit, site)
         self._keys: dict[str, HospitalKeys] = {}
-        self._problems: dict[bytes, Problem] = {}
+        self._runner, self._known = Runner(lambda census: self.cohort.program(census)), State()
         self.journal = Journal(
             self.folder, site.study, agreement_of(site.study, site.study_file).fingerprints
         )
@@ -85,7 +86,7 @@ class Hospital:
 
     @cached_property
     def cohort(self) -> Cohort:
-        return self._disclosure.read_cohort()
+        return cohort_under(self._disclosure, self.site)
 
     @cached_property
     def _rows(self) -> Rows:
@@ -105,17 +106,16 @@ class Hospital:
         return hello
 
     def answer(self, payload: Payload) -> Payload | None:
-        """None for an ask that was made for rows which this hospital no longer has."""
+        """None for a request that was made for rows which this hospital no longer has."""
         request = Request.FromString(payload.body)
-        if request.step != FINISH and [member.rows_id for member in request.members] != [
-            self._rows.id
-        ]:
+        asked_for = [member.rows_id for member in request.members]
+        if request.step != FINISH and asked_for != [self._rows.id]:
             return None
         self.journal.follow(request, self.kit.authority)
         if request.step == FINISH:
             return Payload(self._finish(request, payload).SerializeToString())
         try:
-            return self._contribute(request, self._basis(request, payload))
+            return self._contribute(request, self._follow(request, payload))
         except StudyError as error:
             return Payload(
                 Answer(exchange=request.exchange, failure=str(error)).SerializeToString()
@@ -125,77 +125,76 @@ class Hospital:
         """Seals a first sum and sends it nowhere, for `check`. The state folder must be a copy."""
         request = Request(step=SET_UP, key_id=self._hello.key_ids[0], omit_absent=True)
         self._disclosure.describe(self.cohort)
-        self._contribute(request, Basis())
+        self._contribute(request, State())
 
-    def _contribute(self, request: Request, basis: Basis) -> Payload:
-        progress, disclosure = basis.progress, self._disclosure
-        disclosure.prepare(request, self.cohort)
+    def _contribute(self, request: Request, state: State) -> Payload:
+        report = Report(loss=state.latest.loss, distance=state.latest.distance)
+        answer, cohort = Answer(exchange=request.exchange, report=report), self.cohort
+        self._disclosure.prepare(request, cohort)
         if request.step == SET_UP:
-            values = disclosure.set_up(self.cohort, basis.census is None, request.hospitals)
-            return self._seal(request, basis, SET_UP, values)
-        assert basis.census, "the first total of every study is a set-up"
-        problem = self._problem(basis.census)
-        if isinstance(self.cohort, Grouped):
-            self.cohort.check_others(basis.census)
-        disclosure.compare(self.cohort, basis.census, basis.comparison)
-        if basis.evaluation is not None and request.totals[-1].layout.step == EVALUATE:
-            report = Report(loss=progress.loss, distance=progress.distance)
-            agreed = (
-                0 < self.site.study.training.tolerance >= progress.distance
-                and request.step == TRAIN
-            )
-            done = Answer(exchange=request.exchange, done=True, converged=agreed, report=report)
-            return Payload(done.SerializeToString())
-        is_over = request.step == EVALUATE or 0 < request.stop_below >= progress.distance
-        if is_over and not progress.repeat:
-            sums = disclosure.evaluation(problem, progress)
-            return self._seal(request, basis, EVALUATE, Values(sums))
-        if not (progress.repeat and self.journal.own):
-            self._train(request, basis, problem)
-        return self._seal(
-            request, basis, TRAIN, problem.method.candidate(self.journal.own, progress)
+            values = self._disclosure.set_up(cohort, state.census is None, request.hospitals)
+            return self._seal(request, state, SET_UP, values, answer)
+        state, pending = self._runner.settle(state, request.stop_below, request.step == TRAIN)
+        assert state.census
+        self._disclosure.compare(cohort, state.census, state.comparison)
+        answer.done, answer.converged = is_last(pending), state.converged
+        if not pending:
+            return Payload(answer.SerializeToString())
+        rounds = {key: step for key, step in pending.items() if isinstance(step, Rounds)}
+        self._train(request, state, rounds)
+        state, values = joined(
+            state, {key: self._part(state, key, pending[key]) for key in pending}
         )
+        packed = pack(state, with_centre=state.progress.keys() - rounds if rounds else ())
+        answer.sum.state = for_hospitals(self._keys_for(request), request.run, packed)
+        if rounds:
+            answer.sum.repeat = any(state.progress[key].repeat for key in rounds)
+            answer.sum.needs_all = len(rounds) < len(pending)
+            answer.sum.exposes = min(step.exposes for step in rounds.values())  # the strictest
+            log.info(f"round {self.journal.state.round}: sealed a candidate")
+        return self._seal(request, state, TRAIN if rounds else EVALUATE, values, answer)
 
-    def _train(self, request: Request, basis: Basis, problem: Problem) -> None:
+    def _train(self, request: Request, state: State, rounds: Mapping[str, Rounds]) -> None:
         """Runs the rounds that the coin skipped, and then this one, unless that is done already."""
-        centre = basis.progress.centre
+        journal, is_repeat = self.journal, any(state.progress[key].repeat for key in rounds)
         averaged = {each.hospital for each in request.totals[-1].contributions}
-        if (
-            self.site.study.training.absent == "omit"
-            and self.journal.own
-            and self.kit.name not in averaged
-        ):
-            centre = None  # the textbook rule: whoever missed the average keeps its own candidate
-        for round_ in range(max(self.journal.state.round, request.after) + 1, request.round + 1):
-            with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
-                self.journal.own = problem.method.step(self.journal.own, centre, round_)
-            self.journal.state.round, centre = round_, None
+        # The textbook rule: whoever missed the average keeps its own candidate.
+        is_left_out = self.site.study.training.absent == "omit" and self.kit.name not in averaged
+        due = range(max(journal.state.round, request.after) + 1, request.round + 1)
+        for key, step in rounds.items():
+            own, centre = journal.own.get(key, {}), state.progress[key].centre
+            if own and is_repeat:
+                continue
+            centre = None if own and is_left_out else centre
+            for round_ in due or ([] if own else [request.round]):
+                with np.errstate(over="ignore", invalid="ignore"):  # sealing names the cause
+                    own = step.method.step(own, centre, round_)
+                journal.own[key], journal.state.round, centre = own, round_, None
+
+    def _part(self, state: State, key: str, step: Rounds | Sum) -> Values:
+        if isinstance(step, Sum):
+            return Values(np.asarray(step.make(), float))
+        return step.method.candidate(self.journal.own[key], state.progress[key])
 
     def _seal(
-        self, request: Request, basis: Basis, step: "Step.ValueType", values: Values
+        self, request: Request, state: State, step: "Step.ValueType", values: Values, answer: Answer
     ) -> Payload:
         self.journal.save()
         unfit = not fixed_point.fits(values)
         if unfit:
             log.error(f"this hospital's update {_fault(values)}, so the study has to end")
-        values, keys = bases.flagged(values, unfit), self._keys_for(request)
-        layout = sealed_sum.layout_of(values, step, basis.since)
+        values, keys = totals.flagged(values, unfit), self._keys_for(request)
+        layout = sealed_sum.layout_of(values, step, state.since)
         source = Contribution(
             hospital=self.kit.name,
             exchange=request.exchange,
             round=self.journal.state.round,
-            basis=basis.number,
+            basis=state.exchange,
         )
         described, chunks = sealed_sum.seal(values, keys, request.run, layout, source)
-        if step == TRAIN:
-            described.exposes = int(not isinstance(self.cohort, Grouped))  # type: ignore[assignment]
-            described.state = bases.pack(basis, keys, request.run)
-            described.repeat = basis.progress.repeat
-            log.info(f"round {self.journal.state.round}: sealed a candidate")
-        report = Report(loss=basis.progress.loss, distance=basis.progress.distance)
         blob = spool(chunks, None)
         sign_contribution(self.kit, request.run, layout, described.contributions[0], blob.digest)
-        answer = Answer(exchange=request.exchange, sum=described, report=report)
+        answer.sum.MergeFrom(described)
         return Payload(answer.SerializeToString(), (blob,))
 
     def _finish(self, request: Request, payload: Payload) -> Answer:
@@ -205,7 +204,7 @@ class Hospital:
             try:
                 if request.ending.failed:
                     raise StudyError(request.ending.cause)
-                metrics = self._save_result(request, self._basis(request, payload))
+                metrics = self._save_result(request, self._follow(request, payload))
                 answer.report.metrics.update(_for_servers(metrics))
             except StudyError as error:
                 answer.failure = str(error)
@@ -213,39 +212,25 @@ class Hospital:
             self.journal.save()
         return self.journal.state.confirmation
 
-    def _save_result(self, request: Request, basis: Basis) -> dict[str, float]:
-        problem, progress, ending = self._problem(basis.census), basis.progress, request.ending
-        if progress.repeat:
-            raise StudyError(f"{ending.cause}, before an overflow could be put right")
-        metrics = {} if basis.evaluation is None else problem.metrics(progress, basis.evaluation)
-        outcome = Outcome(
-            evaluation=basis.evaluation,
-            converged=ending.converged,
-            cause=ending.cause,
-            rounds=ending.rounds,
-            hospitals=tuple(ending.hospitals),
-            history=basis.history,
-            provenance=provenance_of(
-                request, self.journal.state.settings, statement(self.site.study)
-            ),
-        )
+    def _save_result(self, request: Request, state: State) -> Mapping[str, float]:
+        ending, settings = request.ending, self.journal.state.settings
+        result = self._runner.result(state, ending.cause)
+        provenance = provenance_of(request, settings, statement(self.site.study))
+        how = ending.converged, ending.cause, ending.rounds, tuple(ending.hospitals)
         with store.drafting(self.folder) as draft:
-            problem.save(draft, progress, outcome)
-            finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+            result.save(draft, Outcome(*how, provenance))
+            finite = {name: value for name, value in result.metrics.items() if math.isfinite(value)}
             (draft / METRICS).write_text(json.dumps(finite, indent=2) + "\n")
         log_ending(ending)
-        return metrics
+        return result.metrics
 
-    def _basis(self, request: Request, payload: Payload) -> Basis:
-        quorum = self.site.study.waiting.quorum
-        return bases.follow(request, payload.blobs, self._keys_for(request), self._problem, quorum)
-
-    def _problem(self, census: Census | None) -> Problem:
-        assert census, "the first total of every study is a set-up"
-        key = census.latest.tobytes() + repr((census.rows, census.hospitals)).encode()
-        if key not in self._problems:
-            self._problems = {key: self.cohort.problem(census)}
-        return self._problems[key]
+    def _follow(self, request: Request, payload: Payload) -> State:
+        """The last state is kept where it saves opening a total again."""
+        if self._known.exchange not in [total.exchange for total in request.totals]:
+            self._known = State()
+        keys, study = self._keys_for(request), self.site.study
+        self._known = totals.follow(request, payload.blobs, keys, self._runner, study, self._known)
+        return self._known
 
     def _keys_for(self, request: Request) -> HospitalKeys:
         if request.key_id not in self._keys:

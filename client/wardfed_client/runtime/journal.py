@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from cryptography import x509
 
-from wardfed_client.contract import Arrays
+from wardfed_client.program import Arrays
+from wardfed_client.runtime.shared_state import FIRST_ROUNDS
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.signatures import check_head
 from wardfed_common.errors import Public, WardfedError
@@ -28,13 +29,14 @@ class Journal:
         self._folder, self._study = folder, study
         self._path = record_in(folder)
         self.state = HospitalState(settings=settings, edition=study.edition)
-        self.own: Arrays = {}
+        self.own: dict[str, Arrays] = {}
+        """What the method of each run of rounds keeps."""
         if saved := store.load_first(self._path):
             self.state = HospitalState.FromString(saved.body)
-            self.own = {
-                each.name: np.frombuffer(bytearray(blob.whole()), each.dtype).reshape(each.shape)
-                for each, blob in zip(self.state.arrays, saved.blobs, strict=True)
-            }
+            for each, blob in zip(self.state.arrays, saved.blobs, strict=True):
+                array = np.frombuffer(bytearray(blob.whole()), each.dtype).reshape(each.shape)
+                key = each.rounds or FIRST_ROUNDS
+                self.own[key] = {**self.own.get(key, {}), each.name: array}
         elif (folder / "model").exists():
             raise store.Damaged(self._path, "is missing")
         check_unchanged(study.name, self.state.settings, settings)
@@ -47,13 +49,14 @@ class Journal:
 
     def save(self) -> None:
         del self.state.arrays[:]
-        for name, array in self.own.items():
-            self.state.arrays.add(name=name, dtype=array.dtype.str, shape=array.shape)
-        blobs = tuple(in_memory(array.ravel().view(np.uint8).data) for array in self.own.values())
+        arrays = [(key, *each) for key, own in self.own.items() for each in own.items()]
+        for key, name, array in arrays:
+            self.state.arrays.add(rounds=key, name=name, dtype=array.dtype.str, shape=array.shape)
+        blobs = tuple(in_memory(array.ravel().view(np.uint8).data) for *_, array in arrays)
         store.save(self._path, Payload(self.state.SerializeToString(), blobs))
 
     def follow(self, request: Request, authority: x509.Certificate) -> None:
-        """Refuses an ask that does not come after what this hospital has seen."""
+        """Refuses a request that does not come after what this hospital has seen."""
         state = self.state
         if state.run not in (b"", request.run) or request.exchange < state.exchange:
             raise Public(
@@ -66,8 +69,8 @@ class Journal:
             raise Public(f"the ledger's head is not the central server's: {error}") from None
         if not state.run and request.after and request.step not in (SET_UP, FINISH):
             log.warning(
-                f"no saved state in {self._folder}, though the study is past round {request.after}: "
-                "going on from the current centre with a new dual"
+                f"no saved state in {self._folder}, though the study is past round "
+                f"{request.after}: going on from the current centre with a new dual"
             )
         if state.edition != request.edition:
             self._turn_to(request.edition)

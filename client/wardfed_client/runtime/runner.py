@@ -51,10 +51,10 @@ class Runner:
         state, pending = self.settle(state, 0.0, has_rounds=False)
         assert self._running
         (replay, _), self._running = self._running, None
+        if any(state.progress[key].repeat for key in pending if key in state.progress):
+            raise StudyError(f"{cause}, before an overflow could be put right")
         try:
             while pending:
-                if any(isinstance(step, Rounds) and key in state.begun for key, step in pending.items()):
-                    raise StudyError(f"{cause}, before an overflow could be put right")
                 pending = replay.advance(dict.fromkeys(pending, Ended()))
         except Ended:
             raise StudyError(f"{cause}, before there was a result") from None
@@ -80,11 +80,18 @@ def after_set_up(state: State, total: Sum, values: Values) -> State:
     return _ended(replace(fresh_start, comparison=values.narrow), SET_UP)
 
 
-def joined(parts: Mapping[str, Values]) -> Values:
-    """The pending steps' parts as the one vector of a sealed sum."""
+def is_last(pending: Pending) -> bool:
+    """Whether the program ends after these steps. A branch cannot speak for the whole."""
+    return all("/" not in key and getattr(step, "is_last", False) for key, step in pending.items())
+
+
+def joined(state: State, parts: Mapping[str, Values]) -> tuple[State, Values]:
+    """The pending steps' parts as one vector, and the state that says how to split its total."""
+    shapes = {key: (part.wide.shape, len(part.narrow)) for key, part in parts.items()}
     narrow = [part.narrow for part in parts.values() if len(part.narrow)] or [np.zeros(0)]
     wide = np.concatenate([part.wide.ravel() for part in parts.values()])
-    return Values(wide, np.concatenate(narrow) if len(narrow) > 1 else narrow[0])
+    values = Values(wide, np.concatenate(narrow) if len(narrow) > 1 else narrow[0])
+    return replace(state, shapes=shapes), values
 
 
 def _split(total: Values, pending: Pending, state: State) -> dict[str, Values]:
@@ -117,7 +124,9 @@ def _after_round(state: State, key: str, step: Rounds, total: Sum, part: Values)
     point = [max(each.round for each in total.contributions), after.loss, after.distance]
     history = before.history if after.repeat else extended(before.history, point)
     progress = {**state.progress, key: replace(after, history=history)}
-    return replace(state, progress=progress, since=total.exchange if after.rescaled else state.since)
+    return replace(
+        state, progress=progress, since=total.exchange if after.rescaled else state.since
+    )
 
 
 def _ended(state: State, key: str) -> State:

@@ -66,7 +66,9 @@ def pack(state: State, with_centre: Collection[str]) -> bytes:
         "census": {"first": census.first, "latest": census.latest, "rows": np.array(census.rows)},
         "totals": state.totals,
         "history": {key: each.history for key, each in state.progress.items()},
-        "figures": {k: np.array([p.loss, p.distance, p.is_done]) for k, p in state.progress.items()},
+        "figures": {
+            k: np.array([p.loss, p.distance, p.is_done]) for k, p in state.progress.items()
+        },
         "centre": {k: c for k in with_centre if (c := state.progress[k].centre) is not None},
         **{key: progress.notes for key, progress in state.progress.items()},
     }

@@ -1,12 +1,20 @@
 """A factory's code: its own file, and the files beside it that it imports."""
 
 import ast
+import runpy
+import sys
+import threading
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from wardfed_client.settings.sections import Model
 from wardfed_common.errors import WardfedError
+
+MOST_ROWS = 100_000_000
+ONE_AT_A_TIME = threading.RLock()
+"""Hospitals that share a process share its random generators, on which factories draw."""
 
 _LINE_ENDS = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE)
 
@@ -35,6 +43,17 @@ def factory_code(model: Model, study_file: Path) -> dict[Path, list[str]]:
             raise WardfedError(f"model.factory: {path} is not valid Python: {error}") from None
         code[path] = _bare(lines)
     return code
+
+
+def run_factory(model: Model, study_file: Path, data: Path) -> Any:
+    file, function = factory_of(model, study_file)
+    with ONE_AT_A_TIME:
+        if (folder := str(file.parent.resolve())) not in sys.path:
+            sys.path.append(folder)  # for the files beside it, which the fingerprint covers
+        build = runpy.run_path(str(file), run_name="wardfed_factory").get(function)
+        if not callable(build):
+            raise WardfedError(f"model.factory: {file} has no function {function}")
+        return build(data)
 
 
 def _beside(tree: ast.AST, folder: Path) -> Iterator[Path]:

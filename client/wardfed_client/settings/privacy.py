@@ -4,12 +4,10 @@ from collections.abc import Collection
 
 from pydantic import Field, field_validator
 
-from wardfed_client.settings.sections import NETWORK_KINDS, Data, Model
+from wardfed_client.settings.kinds import KINDS, kind_of
+from wardfed_client.settings.sections import Data, Model
 from wardfed_common.config import Settings
 
-SHARING_KINDS = ("linear", "logistic")
-"""Their hospitals share the noise. Those of a network each add all of it."""
-PRIVATE_KINDS = (*SHARING_KINDS, *NETWORK_KINDS)
 PRIVATE_ROUNDS = 30  # each is paid for, and all are run
 FEWEST_ROUNDS = 10  # of a regression, whose first three only find its scale
 LARGEST_BOUND = 1e15
@@ -61,12 +59,13 @@ def check_privacy(
     changed: Collection[str],
 ) -> None:
     """Raises ValueError, naming the setting. `changed` are those not at their defaults."""
-    if model.kind not in PRIVATE_KINDS or data is None:
+    if not kind_of(model.kind).private_reader or data is None:
+        private = (name for name, kind in KINDS.items() if kind.private_reader)
         raise ValueError(
             f"a {model.kind} model has no sound mechanism for [privacy]. "
-            f"These kinds have one: {', '.join(PRIVATE_KINDS)}"
+            f"These kinds have one: {', '.join(private)}"
         )
-    shares = model.kind in SHARING_KINDS
+    shares = kind_of(model.kind).shares_noise
     unused = (*_UNUSED, *(_UNUSED_BY_REGRESSIONS if shares else ["privacy.colluding"]))
     if given := set(unused) & set(changed):
         raise ValueError(f"{min(given)} does not go with a {model.kind} model under [privacy]")

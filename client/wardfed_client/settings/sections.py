@@ -5,15 +5,12 @@ import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from itertools import pairwise
-from math import prod
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from wardfed_common.config import Settings
 
-TABLE_KINDS = ("linear", "logistic", "poisson", "cox")
-NETWORK_KINDS = ("mlp", "cnn")
 MOST_CLASSES = 200  # of a network: the evaluation seals the square of this
 MOST_COEFFICIENTS = 1000  # a round seals half the square of this
 EVERY_COLUMN = "*"
@@ -164,15 +161,15 @@ class Data(Settings):
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
-        _once(map(folded, self.used), "the column {!r} is used twice")
-        _once(map(folded, self.columns or ()), "columns lists {!r} twice")
+        check_once(map(folded, self.used), "the column {!r} is used twice")
+        check_once(map(folded, self.columns or ()), "columns lists {!r} twice")
         for column, levels in self.levels.items():
             if len(levels) < 2 or not all(codes_of(levels)):
                 raise ValueError(f"{column!r} needs two or more levels, each with a code")
             codes = [exact_code(code) for group in codes_of(levels) for code in group]
-            _once(codes, "the code {!r} is listed twice for one column")
+            check_once(codes, "the code {!r} is listed twice for one column")
         known = {*self.used, *(condition.column for condition in self.keep), EVERY_COLUMN}
-        _once(map(folded, known), "the column {!r} is spelt in two ways")
+        check_once(map(folded, known), "the column {!r} is spelt in two ways")
         if unknown := set(self.missing_codes) - known:
             raise ValueError(f"missing_codes names {min(unknown)!r}, which the study does not use")
         if self.features and (unknown := set(self.differs) - set(self.used)):
@@ -198,96 +195,7 @@ class Model(Settings):
     weights: str | None = Field(None, pattern=r"^.+\.safetensors$")
 
 
-_FOR_EXAMPLES = ("file", "size", "channels", "leads", "sampling_rate", "window", "scaling")
-_FOR_TABLES = ("keep", "measured", "allowed", "beyond_limit")
-_FOR_NETWORKS = (*_FOR_EXAMPLES, "layers", "augment", "weights")
-_FOR_REGRESSIONS = (
-    *("time", "exposure", "split_by", "time_grid"),
-    *("interactions", "hospital_intercepts", "standard_errors"),
-)
-
-
-def check_sections(data: Data | None, model: Model) -> None:
-    """Raises ValueError, naming the setting, where the two sections do not fit together."""
-    if (model.kind == "custom") != (model.factory is not None):
-        raise ValueError('model.factory, as in "objective.py:build", goes with kind = "custom"')
-    if model.kind != "custom" and data is None:
-        raise ValueError(f"a {model.kind} model needs a [data] section")
-    if data is not None and model.kind in TABLE_KINDS:
-        if not data.label:
-            raise ValueError("data.label: it is required")
-        _refuse(data, model, _FOR_NETWORKS, f"a {model.kind} model")
-        _check_outcome(data, model)
-        _check_terms(data, model)
-    if data is not None and model.kind in NETWORK_KINDS:
-        _check_network(data, model)
-    if model.kind == "custom":
-        unused = ("patient", *_FOR_EXAMPLES, "layers", "augment")
-        _refuse(data or Data(), model, unused, "a custom model, whose factory reads the data")
-
-
-def _refuse(data: Data, model: Model, names: Iterable[str], what: str) -> None:
-    for title, section in (("data", data), ("model", model)):
-        if given := set(names) & set(section.model_dump(exclude_defaults=True)):
-            raise ValueError(f"{title}.{min(given)} does not go with {what}")
-
-
-def _check_network(data: Data, model: Model) -> None:
-    _refuse(data, model, _FOR_REGRESSIONS, f'kind = "{model.kind}"')
-    if len(data.classes or ()) > MOST_CLASSES:
-        raise ValueError(f"data.classes: a network has at most {MOST_CLASSES}")
-    if data.window and data.window[0] >= data.window[1]:
-        raise ValueError("data.window is the lowest value and then the highest")
-    _once(map(folded, data.leads), "data.leads lists {!r} twice")
-    if not data.features:
-        _refuse(data, model, _FOR_TABLES, "images or signals")
-    elif model.kind == "cnn":
-        raise ValueError('data.numeric and data.categorical go with kind = "mlp", not "cnn"')
-    elif not data.label:
-        raise ValueError("data.label: it is required")
-    else:
-        _refuse(data, model, _FOR_EXAMPLES, "data.numeric or data.categorical")
-
-
-def _check_outcome(data: Data, model: Model) -> None:
-    kind = model.kind
-    if kind == "logistic" and not data.classes:
-        raise ValueError("a logistic model needs data.classes, the reference first")
-    if kind in ("linear", "poisson") and data.classes:
-        raise ValueError(f"the label of a {kind} model is a number: leave out data.classes")
-    if kind == "cox" and (data.time is None or len(data.classes or ()) != 2):
-        raise ValueError(
-            "a cox model needs data.time, the column of follow-up times, and two data.classes "
-            "for its label: censored first, then the event"
-        )
-    if kind != "cox" and (data.time or data.time_grid):
-        raise ValueError('data.time and data.time_grid go with kind = "cox"')
-    if kind != "poisson" and data.exposure:
-        raise ValueError('data.exposure goes with kind = "poisson"')
-    if kind == "cox" and model.hospital_intercepts:
-        raise ValueError("a cox model is stratified by hospital: leave out hospital_intercepts")
-
-
-def _check_terms(data: Data, model: Model) -> None:
-    if not data.features:
-        raise ValueError("list at least one column in data.numeric or data.categorical")
-    width = dict.fromkeys(data.numeric, 1) | {c: len(v) - 1 for c, v in data.categorical.items()}
-    for pair in model.interactions:
-        if unknown := set(pair) - set(width):
-            raise ValueError(
-                f"model.interactions names {min(unknown)!r}, which is in neither data.numeric "
-                "nor data.categorical"
-            )
-        if pair[0] == pair[1] and pair[0] in data.categorical:
-            raise ValueError(f"model.interactions pairs {pair[0]!r} with itself")
-    pairs = (" and ".join(sorted(pair)) for pair in model.interactions)
-    _once(pairs, "model.interactions lists {} twice")
-    terms = sum(width.values()) + sum(prod(width[c] for c in p) for p in model.interactions)
-    if (count := (terms + 1) * max(1, len(data.classes or ()) - 1)) > MOST_COEFFICIENTS:
-        raise ValueError(f"the model has {count} coefficients; the limit is {MOST_COEFFICIENTS}")
-
-
-def _once(names: Iterable[str], message: str) -> None:
+def check_once(names: Iterable[str], message: str) -> None:
     seen: set[str] = set()
     for name in names:
         if name in seen:

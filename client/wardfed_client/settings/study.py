@@ -7,12 +7,12 @@ from typing import Self
 from pydantic import model_validator
 
 from wardfed_client.settings.factory import factory_code
-from wardfed_client.settings.privacy import PRIVATE_ROUNDS, SHARING_KINDS, Privacy, check_privacy
-from wardfed_client.settings.sections import NETWORK_KINDS, Data, Model, check_sections
+from wardfed_client.settings.kinds import check_sections, kind_of
+from wardfed_client.settings.privacy import PRIVATE_ROUNDS, Privacy, check_privacy
+from wardfed_client.settings.sections import Data, Model
 from wardfed_common.config import Name, Settings, read_settings
 from wardfed_common.study import Agreement, Count, Training, Waiting
 
-NETWORK_ROUNDS = 40  # a network runs all its rounds, where a regression stops when it is done
 # Only the central server's copy of these has any effect, and it may change during a study.
 _OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
 
@@ -29,17 +29,16 @@ class Study(Settings):
 
     @property
     def shares_noise(self) -> bool:
-        return self.privacy is not None and self.model.kind in SHARING_KINDS
+        return self.privacy is not None and kind_of(self.model.kind).shares_noise
 
     @model_validator(mode="before")
     @classmethod
     def _with_usual_rounds(cls, table: object) -> object:
         if isinstance(table, dict) and isinstance(model := table.get("model"), dict):
             training = table.get("training", {})
-            if table.get("privacy") and isinstance(training, dict):
-                return table | {"training": {"rounds": PRIVATE_ROUNDS} | training}
-            if model.get("kind") in NETWORK_KINDS and isinstance(training, dict):
-                return table | {"training": {"rounds": NETWORK_ROUNDS} | training}
+            usual = PRIVATE_ROUNDS if table.get("privacy") else kind_of(model.get("kind")).rounds
+            if usual and isinstance(training, dict):
+                return table | {"training": {"rounds": usual} | training}
         return table
 
     @model_validator(mode="after")

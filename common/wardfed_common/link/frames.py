@@ -13,7 +13,7 @@ from wardfed_common.payload import Payload, spool
 from wardfed_common.wire_pb2 import Beat, Envelope, Frame
 
 SERVICE = "wardfed.Link"
-LARGEST_FRAME = 16 << 20
+LARGEST_FRAME = 64 << 20
 LARGEST_BLOB = 8 << 30
 MOST_BLOBS = 3
 FASTEST_BEAT = 0.1  # seconds

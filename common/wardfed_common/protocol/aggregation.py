@@ -124,7 +124,7 @@ class Aggregation(Strategy):
         run, blobs = self._request.run, payload.blobs
         if answer.exchange != self._request.exchange or child not in self._below:
             return
-        if answer.failure or answer.done:
+        if answer.failure or (answer.done and not answer.HasField("sum")):
             self._verdict = answer
         elif fault := answers.malformed(answer, blobs, self._below[child]):
             self._refuse(child, fault)

@@ -63,13 +63,14 @@ class RoundLog:
         if self._waiting:
             _write(self._waiting, cast(Mapping[str, float], figures))
         self._waiting = None
-        if answer.done:
-            log_skipped(request.after + 1, round_ * (request.step == EVALUATE))
-        elif total.layout.step == TRAIN:
+        if total.layout.step == TRAIN:
             log_skipped(request.after + 1, round_ - 1)
             self._waiting = _Line(round_, present, len(request.members), self._bytes, seconds)
-        else:
-            step = describe(Request(step=total.layout.step))
+            return
+        if answer.done and request.step == EVALUATE:
+            log_skipped(request.after + 1, round_)
+        if total.contributions:
+            step = "set-up" if request.step == SET_UP else "evaluation" if answer.done else "sum"
             log.info(f"{step}: {present} hospitals, {self._bytes} bytes, {seconds:.3f} s")
 
 

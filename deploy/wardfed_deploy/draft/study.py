@@ -10,7 +10,8 @@ import numpy as np
 from wardfed_client.data.tables.files import Table, read_table
 from wardfed_client.data.tables.own_names import OwnNames
 from wardfed_client.data.tables.patients import patient_place
-from wardfed_client.settings.sections import TABLE_KINDS, exact_code, folded, folded_code
+from wardfed_client.settings.kinds import TABLE_KINDS
+from wardfed_client.settings.sections import exact_code, folded, folded_code
 from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log

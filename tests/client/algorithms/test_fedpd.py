@@ -11,7 +11,8 @@ from harness import parameters, shared, write_data, write_federation, write_stud
 from sums import summed
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.gradient_method import GradientMethod
-from wardfed_client.contract import Census, Progress
+from wardfed_client.contract import Census
+from wardfed_client.program import Progress
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_common.study import Training
 from wardfed_deploy.simulation.run import simulate

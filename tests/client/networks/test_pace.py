@@ -10,9 +10,10 @@ from sklearn.datasets import load_digits
 from test_own_model import LINEAR, regression
 
 from network_studies import TWO, cohort_of, hospitals, problems_of, saved, write_study
-from wardfed_client.contract import Census, Progress
+from wardfed_client.contract import Census
 from wardfed_client.networks import pace
 from wardfed_client.networks.local_round import dual_weight
+from wardfed_client.program import Progress
 from wardfed_common.crypto.fixed_point import Values
 
 PERCEPTRON = """

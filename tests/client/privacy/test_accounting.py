@@ -10,10 +10,11 @@ from scipy import stats
 
 from private_studies import BOUNDS, BUDGET, PRIVATE, SHORT, private_cohort, study_table, written
 from table_studies import patients, write_tables
-from wardfed_client.contract import Census, Progress
+from wardfed_client.contract import Census
 from wardfed_client.privacy.budget import Release, statement
 from wardfed_client.privacy.checks import far_sums
 from wardfed_client.privacy.noise import Noise, gaussian
+from wardfed_client.program import Progress
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Values

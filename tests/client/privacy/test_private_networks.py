@@ -13,13 +13,14 @@ from in_memory import InMemory
 from private_studies import BUDGET, PRIVATE, private_cohort, study_table, world_of, written
 from table_studies import patients
 from wardfed_client.algorithms.averaging import Averaging
-from wardfed_client.contract import Census, Outcome, Progress
+from wardfed_client.contract import Census
 from wardfed_client.models.private.report import write_report
 from wardfed_client.models.private.scoring import score_of, score_sums
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.privacy import spending
 from wardfed_client.privacy.budget import Release
 from wardfed_client.privacy.noise import Noise
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import read_study
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_common.wire_pb2 import TRAIN

@@ -16,15 +16,15 @@ from torch.func import functional_call, grad, vmap
 
 from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.averaging import Averaging
-from wardfed_client.contract import Arrays, Progress
 from wardfed_client.data.examples.form import Indices
-from wardfed_client.models.custom import ONE_AT_A_TIME
 from wardfed_client.networks.device import device
 from wardfed_client.networks.local_round import fading
 from wardfed_client.networks.network import Network
 from wardfed_client.networks.weights import Weights
 from wardfed_client.privacy.budget import local_steps
 from wardfed_client.privacy.noise import Noise
+from wardfed_client.program import Arrays, Progress
+from wardfed_client.settings.factory import ONE_AT_A_TIME
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
 

@@ -1,14 +1,15 @@
 """`mlp` and `cnn` under [privacy]: examples by patient, scaled by nothing that the data gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.algorithms.training import trained
+from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.data.examples.patients import patients_of
 from wardfed_client.data.examples.prepare import Scaling
@@ -23,37 +24,44 @@ from wardfed_client.networks.scoring import outputs_of
 from wardfed_client.networks.weights import Weights, digest_of
 from wardfed_client.privacy.checks import agreement_sums
 from wardfed_client.privacy.noise import Noise
+from wardfed_client.privacy.releases import Releases
+from wardfed_client.program import Outcome, Program, Progress, Result
 from wardfed_client.settings.privacy import Bounds, numbers_of
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.wire_pb2 import MEANS
 
 _SMALLEST_BATCH = 16  # a smaller hospital takes shorter steps, or its noise would carry it away
 _DEVIATIONS = 4  # that public bounds are taken to span
 
-Once = Callable[[str, Callable[[], Vector]], Vector]
-"""Makes the release of this name, unless it has been saved."""
-
 
 @dataclass(frozen=True)
-class PrivateExamples:
+class PrivateExamples(Cohort):
     plain: BuiltIn
-    noise: Noise
+    releases: Releases
     patient: NDArray[np.intp]
     """A number for the patient of each example in use."""
-    once: Once
 
     smallest_change = 1
+
+    @property
+    def noise(self) -> Noise:
+        return self.releases.noise
 
     @cached_property
     def noisy_count(self) -> int:
         """Of the patients that it trains on. It gives the hospital's share and its step."""
 
         def counted() -> Vector:
-            patients = len(self.patients(~self.plain.is_held).sizes)
+            patients = len(self.by_patient(~self.plain.is_held).sizes)
             return self.noise.added("count", 0, np.array([float(patients)]))
 
         least = _SMALLEST_BATCH / self.noise.schedule["gradients"].rate
-        return round(max(self.once("count", counted).item(), least)) if self.plain.found else 1
+        return (
+            round(max(self.releases.once("count", counted).item(), least))
+            if self.plain.found
+            else 1
+        )
 
     @property
     def row_keys(self) -> NDArray[np.uint64]:
@@ -63,10 +71,7 @@ class PrivateExamples:
     def width(self) -> int:
         return self.plain.width
 
-    def only(self, keep: Mask) -> None:
-        return None
-
-    def patients(self, among: Mask) -> Patients:
+    def by_patient(self, among: Mask) -> Patients:
         order = np.argsort(self.patient[among], kind="stable")
         sizes = np.unique(self.patient[among], return_counts=True)[1]
         return Patients(self.plain.used[among][order], sizes)
@@ -92,6 +97,10 @@ class PrivateExamples:
     def first_examples(self) -> Indices:
         return self.plain.used[np.unique(self.patient, return_index=True)[1]]
 
+    def program(self, census: Census) -> Program[Result]:
+        problem = self.problem(census)
+        return trained(problem.method, MEANS, problem)
+
     def problem(self, census: Census) -> "PrivateNetwork":
         return PrivateNetwork(self, census, set_up.totals_of(census, len(self.plain.data.numeric)))
 
@@ -111,7 +120,7 @@ class PrivateNetwork:
         return PrivateSteps(
             network,
             Weights(network.module),
-            cohort.patients(~plain.is_held),
+            cohort.by_patient(~plain.is_held),
             site.study,
             site.name,
             cohort.noise,
@@ -120,9 +129,13 @@ class PrivateNetwork:
         )
 
     def evaluation(self, progress: Progress) -> Vector:
+        sums = partial(self.agreement, progress), partial(self.noisy_scores, progress)
+        return self.cohort.releases.evaluation(*sums)
+
+    def noisy_scores(self, progress: Progress) -> Vector:
         """Of one example of each patient."""
         noise, network = self.cohort.noise, self.method.network
-        patients = self.cohort.patients(self.cohort.plain.is_held | (not self._data.holdout))
+        patients = self.cohort.by_patient(self.cohort.plain.is_held | (not self._data.holdout))
         self.method.load(progress.centre)
         chosen = patients.examples[noise.batch("evaluation", 0, patients.sizes)]
         outputs, truth = outputs_of(network, chosen)
@@ -174,13 +187,13 @@ class PrivateNetwork:
         return score_of(evaluation, deviation, classes, self._scaling.label_deviation)
 
 
-def read_network(site: Site, noise: Noise, once: Once) -> PrivateExamples:
+def read_network(site: Site, releases: Releases) -> PrivateExamples:
     plain = read_built_in(site)
     if not plain.found:
-        return PrivateExamples(plain, noise, np.zeros(0, np.intp), once)
+        return PrivateExamples(plain, releases, np.zeros(0, np.intp))
     known = patients_of(plain.found.store.examples, plain.used, site)
     firsts: dict[str, int] = {}
     patient = [
         firsts.setdefault(name, place) if name else place for place, name in enumerate(known)
     ]
-    return PrivateExamples(plain, noise, np.array(patient, np.intp), once)
+    return PrivateExamples(plain, releases, np.array(patient, np.intp))

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.algorithms.blocks import pack, unpack
-from wardfed_client.contract import Arrays, Census, Keys, Outcome, Progress, Site
+from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.data.repeats import first_rows
 from wardfed_client.data.row_keys import row_keys
 from wardfed_client.data.tables.rows import Columns, Mask, Rows
@@ -34,6 +34,7 @@ from wardfed_client.models.regression.terms import outputs_of
 from wardfed_client.privacy import checks
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.noise import Noise
+from wardfed_client.program import Arrays, Outcome, Progress
 from wardfed_client.settings.privacy import Bounds, numbers_of
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.errors import StudyError, WardfedError

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from wardfed_client.contract import Outcome
 from wardfed_client.models.private.scoring import Score
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
+from wardfed_client.program import Outcome
 from wardfed_client.results.page import Report, Section, Table, write_page
 from wardfed_client.results.performance import performance_section
 from wardfed_client.settings.study import Study

@@ -8,12 +8,13 @@ from safetensors.numpy import load_file, save
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.sweep import times
-from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Plan
 from wardfed_client.models.regression.inference import in_original_units
 from wardfed_client.models.regression.terms import outputs_of, terms_of
+from wardfed_client.program import Outcome
 from wardfed_client.results.model_file import DESCRIPTION, WEIGHTS, open_model, save_model
-from wardfed_client.settings.sections import TABLE_KINDS, Data, Model
+from wardfed_client.settings.kinds import TABLE_KINDS
+from wardfed_client.settings.sections import Data, Model
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Vector

@@ -11,7 +11,7 @@ from wardfed_client.algorithms.gradient_method import GradientMethod
 from wardfed_client.algorithms.newton import NewtonMethod
 from wardfed_client.algorithms.sweep import sweep
 from wardfed_client.algorithms.tasks import pack_evenly
-from wardfed_client.contract import Census, Method, Outcome, Progress
+from wardfed_client.contract import Census
 from wardfed_client.data.tables.rows import Mask, Rows, no_rows
 from wardfed_client.models.regression import inference
 from wardfed_client.models.regression.design import Plan
@@ -26,6 +26,7 @@ from wardfed_client.models.regression.evaluation import (
 from wardfed_client.models.regression.fits import MeanLoss
 from wardfed_client.models.regression.model_file import write_model
 from wardfed_client.models.regression.report.sections import Findings, write_report
+from wardfed_client.program import Method, Outcome, Progress
 from wardfed_client.results.performance import shown_figures
 from wardfed_common.crypto.fixed_point import Vector
 

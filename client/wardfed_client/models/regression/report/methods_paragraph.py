@@ -2,8 +2,8 @@
 
 from importlib.metadata import version
 
-from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Plan
+from wardfed_client.program import Outcome
 
 
 def methods_paragraph(plan: Plan, outcome: Outcome) -> str:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Plan
 from wardfed_client.models.regression.evaluation import figures
 from wardfed_client.models.regression.inference import Coefficient
@@ -18,6 +17,7 @@ from wardfed_client.models.regression.report.coefficients import (
 from wardfed_client.models.regression.report.cohort_table import cohort_section
 from wardfed_client.models.regression.report.methods_paragraph import methods_paragraph
 from wardfed_client.models.regression.report.survival_section import survival_section
+from wardfed_client.program import Outcome
 from wardfed_client.results.figures.convergence import convergence_figures
 from wardfed_client.results.page import Report, Section, Table, write_page
 from wardfed_client.results.performance import exact_performance, metric_table

@@ -1,0 +1,168 @@
+"""The kinds of model: the code that reads each, and the settings that go with it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from math import prod
+
+from wardfed_client.settings.sections import (
+    MOST_CLASSES,
+    MOST_COEFFICIENTS,
+    Data,
+    Model,
+    check_once,
+    folded,
+)
+
+Check = Callable[[Data, Model], None]
+"""Raises ValueError, naming the setting, where the two sections do not fit the kind."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    reader: str
+    """The function from a `Site` to a `Cohort`. It goes by name, so that only the kind in use is
+    imported: table libraries and PyTorch are slow to load."""
+    checks: tuple[Check, ...] = ()
+    rounds: int | None = None
+    """Where it runs all its rounds, how many that is by default."""
+    has_factory: bool = False
+    private_reader: str | None = None
+    """The same under [privacy], with the `Releases` too. None if it has no sound mechanism."""
+    shares_noise: bool = False
+    """Whether its hospitals then share the noise, or each add all of it."""
+
+
+_FOR_EXAMPLES = ("file", "size", "channels", "leads", "sampling_rate", "window", "scaling")
+_FOR_TABLES = ("keep", "measured", "allowed", "beyond_limit")
+_FOR_NETWORKS = (*_FOR_EXAMPLES, "layers", "augment", "weights")
+_FOR_REGRESSIONS = (
+    *("time", "exposure", "split_by", "time_grid"),
+    *("interactions", "hospital_intercepts", "standard_errors"),
+)
+
+
+def _refuse(data: Data, model: Model, names: Iterable[str], what: str) -> None:
+    for title, section in (("data", data), ("model", model)):
+        if given := set(names) & set(section.model_dump(exclude_defaults=True)):
+            raise ValueError(f"{title}.{min(given)} does not go with {what}")
+
+
+def _regression(data: Data, model: Model) -> None:
+    if not data.label:
+        raise ValueError("data.label: it is required")
+    _refuse(data, model, _FOR_NETWORKS, f"a {model.kind} model")
+
+
+def _number(data: Data, model: Model) -> None:
+    if data.classes:
+        raise ValueError(f"the label of a {model.kind} model is a number: leave out data.classes")
+
+
+def _classes(data: Data, model: Model) -> None:
+    if not data.classes:
+        raise ValueError(f"a {model.kind} model needs data.classes, the reference first")
+
+
+def _survival(data: Data, model: Model) -> None:
+    if data.time is None or len(data.classes or ()) != 2:
+        raise ValueError(
+            "a cox model needs data.time, the column of follow-up times, and two data.classes "
+            "for its label: censored first, then the event"
+        )
+    if model.hospital_intercepts:
+        raise ValueError("a cox model is stratified by hospital: leave out hospital_intercepts")
+
+
+def _no_time(data: Data, model: Model) -> None:
+    if data.time or data.time_grid:
+        raise ValueError('data.time and data.time_grid go with kind = "cox"')
+
+
+def _no_exposure(data: Data, model: Model) -> None:
+    if data.exposure:
+        raise ValueError('data.exposure goes with kind = "poisson"')
+
+
+def _terms(data: Data, model: Model) -> None:
+    if not data.features:
+        raise ValueError("list at least one column in data.numeric or data.categorical")
+    width = dict.fromkeys(data.numeric, 1) | {c: len(v) - 1 for c, v in data.categorical.items()}
+    for pair in model.interactions:
+        if unknown := set(pair) - set(width):
+            raise ValueError(
+                f"model.interactions names {min(unknown)!r}, which is in neither data.numeric "
+                "nor data.categorical"
+            )
+        if pair[0] == pair[1] and pair[0] in data.categorical:
+            raise ValueError(f"model.interactions pairs {pair[0]!r} with itself")
+    pairs = (" and ".join(sorted(pair)) for pair in model.interactions)
+    check_once(pairs, "model.interactions lists {} twice")
+    terms = sum(width.values()) + sum(prod(width[c] for c in p) for p in model.interactions)
+    if (count := (terms + 1) * max(1, len(data.classes or ()) - 1)) > MOST_COEFFICIENTS:
+        raise ValueError(f"the model has {count} coefficients; the limit is {MOST_COEFFICIENTS}")
+
+
+def _network(data: Data, model: Model) -> None:
+    _refuse(data, model, _FOR_REGRESSIONS, f'kind = "{model.kind}"')
+    if len(data.classes or ()) > MOST_CLASSES:
+        raise ValueError(f"data.classes: a network has at most {MOST_CLASSES}")
+    if data.window and data.window[0] >= data.window[1]:
+        raise ValueError("data.window is the lowest value and then the highest")
+    check_once(map(folded, data.leads), "data.leads lists {!r} twice")
+    if not data.features:
+        _refuse(data, model, _FOR_TABLES, "images or signals")
+    elif not data.label:
+        raise ValueError("data.label: it is required")
+    else:
+        _refuse(data, model, _FOR_EXAMPLES, "data.numeric or data.categorical")
+
+
+def _no_columns(data: Data, model: Model) -> None:
+    if data.features:
+        raise ValueError('data.numeric and data.categorical go with kind = "mlp", not "cnn"')
+
+
+def _factory(data: Data, model: Model) -> None:
+    unused = ("patient", *_FOR_EXAMPLES, "layers", "augment")
+    _refuse(data, model, unused, "a custom model, whose factory reads the data")
+
+
+def _regression_of(*outcome: Check, is_private: bool = False) -> Kind:
+    private = "wardfed_client.models.private.regression:read_regression" if is_private else None
+    checks = (_regression, *outcome, _terms)
+    return Kind(REGRESSION, checks, private_reader=private, shares_noise=is_private)
+
+
+REGRESSION = "wardfed_client.models.regression.cohort:read_regression"
+_NETWORK = Kind(
+    "wardfed_client.networks.built_in:read_built_in",
+    (_network,),
+    rounds=40,
+    private_reader="wardfed_client.models.private.network:read_network",
+)
+
+KINDS = {
+    "linear": _regression_of(_number, _no_time, _no_exposure, is_private=True),
+    "logistic": _regression_of(_classes, _no_time, _no_exposure, is_private=True),
+    "poisson": _regression_of(_number, _no_time),
+    "cox": _regression_of(_survival, _no_exposure),
+    "mlp": _NETWORK,
+    "cnn": replace(_NETWORK, checks=(_no_columns, _network)),
+    "custom": Kind("wardfed_client.models.custom:read_custom", (_factory,), has_factory=True),
+}
+TABLE_KINDS = tuple(name for name, kind in KINDS.items() if kind.reader == REGRESSION)
+
+
+def kind_of(name: object) -> Kind:
+    """Only a hospital refuses an unknown kind, so that a new one needs no new server."""
+    return KINDS.get(str(name), Kind(""))
+
+
+def check_sections(data: Data | None, model: Model) -> None:
+    kind = kind_of(model.kind)
+    if kind.has_factory != (model.factory is not None):
+        raise ValueError('model.factory, as in "objective.py:build", goes with kind = "custom"')
+    if data is None and not kind.has_factory:
+        raise ValueError(f"a {model.kind} model needs a [data] section")
+    for check in kind.checks:
+        check(data or Data(), model)

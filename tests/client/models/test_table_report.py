@@ -57,10 +57,25 @@ def test_hostile_names_stay_text(tmp_path, kind):
     assert not page.names & {"script", "img", "i", "u", "b", "link"}
     assert not page.attributes & {"src", "href"}
     assert {"<script>", "=1+1", "died={{ 7 * 7 }}"} <= set(page.text)
+    for figure in (run.save() / "figures").iterdir():
+        assert figure.read_text("utf-8") in run.page
     with (run.save() / "coefficients.csv").open(encoding="utf-8", newline="") as file:
         cells = {cell for row in csv.reader(file) for cell in row}
     assert {"<script>", "'=1+1"} <= cells
     assert not any(cell.startswith(("=", "@")) for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("kind", "figures"), [("logistic", {"roc", "calibration"}), ("cox", {"survival"})]
+)
+def test_every_hospital_saves_the_same_figures(tmp_path, kind, figures):
+    run = run_study(tmp_path, patients(), patient_study(kind))
+    one, other = (
+        {file.name: file.read_bytes() for file in (run.save(name) / "figures").iterdir()}
+        for name in ("h00", "h01")
+    )
+    assert one == other
+    assert set(one) == {f"{name}.svg" for name in figures | {"forest", "loss", "distance"}}
 
 
 def test_only_formulas_are_escaped():

@@ -26,7 +26,9 @@ class Axis:
         low, high = values.min(), values.max()
         scale = {"name": literal(self.title), "limits": [low, high]}
         if self.kind == "log":
-            return scale | {"trans": "log10", "breaks": _log_ticks(low, high), "format": "~g"}
+            margin = (high / low) ** 0.04  # the library's own vanishes over a wide range
+            scale |= {"trans": "log10", "format": "~g", "limits": [low / margin, high * margin]}
+            return scale | {"breaks": _log_ticks(low, high)}
         if self.kind == "whole":
             return scale | {"breaks": _even_ticks(low, high, finest=1)}
         return scale
@@ -39,10 +41,11 @@ def _even_ticks(low: float, high: float, finest: float) -> list[float]:
 
 def _log_ticks(low: float, high: float) -> list[float]:
     """Lets-Plot rounds the label and not the place: its tick for 0.6 stands at 0.63."""
-    if high / low < 4:
+    if high / low < 2:
         return _even_ticks(low, high, finest=high / 1e4)
     first, last = floor(log10(low)), ceil(log10(high))
     if high / low < 300:
-        return [m * 10.0**k for k in range(first, last + 1) for m in (1, 2, 5)]
+        multiples = (1, 1.5, 2, 3, 4, 6, 8) if high / low < 8 else (1, 2, 5)
+        return [m * 10.0**k for k in range(first, last + 1) for m in multiples]
     stride = ceil((last - first) / _TICKS)
     return [10.0**k for k in range(first, last + 1) if k % stride == 0]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 
 from wardfed_client.results.figures.axes import Axis
-from wardfed_client.results.figures.svg import Figure, draw, journal_theme, literal
+from wardfed_client.results.figures.svg import LETTER, Figure, draw, journal_theme, literal
 from wardfed_common.crypto.fixed_point import Vector
 
 # Told apart by the colour-blind. In grey print, each curve has its own dashes too.
@@ -40,7 +41,10 @@ def line_chart(
     if points:
         plot += lp.geom_point(size=2.5, na_rm=True)
     plot += lp.scale_x_continuous(**axes[0].scale(x)) + lp.scale_y_continuous(**axes[1].scale(y))
-    plot += lp.scale_color_manual(COLOURS) + journal_theme() + lp.theme(legend_title="blank")
+    plot += lp.scale_color_manual(COLOURS) + journal_theme()
     if len(curves) == 1:
-        plot += lp.theme(legend_position="none")
-    return draw(name, caption, plot, width, 380)
+        return draw(name, caption, plot + lp.theme(legend_position="none"), width, 380)
+    across = max(1, (width - 60) // (40 + LETTER * max(map(len, names))))
+    down = ceil(len(curves) / across)
+    plot += lp.guides(color=lp.guide_legend(nrow=down), linetype=lp.guide_legend(nrow=down))
+    return draw(name, caption, plot, width, 380 + 24 * down)

@@ -9,7 +9,7 @@ import polars as pl
 
 from wardfed_client.models.regression.design import Plan
 from wardfed_client.models.regression.inference import Coefficient
-from wardfed_client.results.figures.forest import Estimate, forest_plot
+from wardfed_client.results.figures.forest import Estimate, forest_plots
 from wardfed_client.results.formats import number, p_value, with_interval
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.spreadsheet import as_csv
@@ -68,8 +68,8 @@ def coefficient_section(plan: Plan, coefficients: Sequence[Coefficient]) -> Sect
             "reference level."
         )
     effects = [_effect(plan, row) for row in coefficients if not row.is_intercept]
-    forest = forest_plot(caption, f"{title} (95% CI)", effects, plan.model.kind in RATIOS)
-    return Section("Coefficients", [forest, as_table(plan, coefficients, note)])
+    forest = forest_plots(caption, f"{title} (95% CI)", effects, plan.model.kind in RATIOS)
+    return Section("Coefficients", [*forest, as_table(plan, coefficients, note)])
 
 
 def as_table(plan: Plan, coefficients: Sequence[Coefficient], note: str = "") -> Table:

@@ -45,6 +45,5 @@ def read_saved(
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     columns = folder / "columns.toml"
     columns.write_text(own or "")
-    return read_rows(
-        folder / name, Data(**DATA | settings), kind, columns, training=True, private=private
-    )
+    data, counts = Data(**DATA | settings), kind == "poisson"
+    return read_rows(folder / name, data, columns, counts=counts, training=True, private=private)

@@ -13,9 +13,9 @@ from math import fsum, inf, sqrt
 import numpy as np
 
 from wardfed_client.algorithms.blocks import symmetric, upper
+from wardfed_client.algorithms.derivatives import Differentiable
 from wardfed_client.algorithms.sweep import sweep, times
 from wardfed_client.contract import Arrays, Progress
-from wardfed_client.models.regression.fits import Fit
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.errors import StudyError
 
@@ -51,7 +51,7 @@ def _search(vector: Vector) -> _Search:
 
 @dataclass(frozen=True)
 class NewtonMethod:
-    fits: Callable[[], Sequence[Fit]]
+    fits: Callable[[], Sequence[Differentiable]]
     initial: Vector
     """Of every fit, side by side."""
     terms: Sequence[str | None]

@@ -1,16 +1,142 @@
-"""How well a model predicts: sums that hospitals can add, and the figures that follow from them."""
+"""How well a model predicts: sums that hospitals can add, and the figures that follow from them.
 
+A task is what is predicted: a class, a number, a count or an order of events. Regressions,
+networks and `wardfed evaluate` are all scored by these.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks, pack
-from wardfed_client.models.regression.families.glm import Sample, log_probabilities
 from wardfed_common.crypto.fixed_point import Vector
 
 _FEWEST_BINS, _MOST_BINS = 4, 1000
 _SUREST = 30.0  # a log probability or log count beyond this says nothing more
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Of predicted risk, for the tasks that count patients by it."""
+
+    count: int
+    spread: float = 2.0
+    """In log odds. This much suits a model that may be very sure."""
+    odds: Vector | float = 0.0
+    """Each class's overall log odds, around which its bins are closest together."""
+
+    def edges(self, classes: int) -> Vector:
+        """Log odds for each class to be ranked against the rest: of two, just the second."""
+        odds, shares = np.zeros(classes) + self.odds, np.arange(1, self.count) / self.count
+        return odds[int(classes == 2) :, None] + self.spread * np.log(shares / (1 - shares))
+
+
+class Task(ABC):
+    classes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
+        """`eta` has a row for each of the model's outputs. `time` is follow-up or exposure."""
+
+    @abstractmethod
+    def _figures(self, sums: Blocks) -> dict[str, float]: ...
+
+    def figures(self, sums: Blocks) -> dict[str, float]:
+        """Leaves out a figure that these rows cannot give, such as the AUC of a single class."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            found = self._figures(sums)
+        return {name: float(value) for name, value in found.items() if np.isfinite(value)}
+
+
+@dataclass(frozen=True)
+class Classes(Task):
+    """The outputs are the log odds of each later class against the first."""
+
+    classes: tuple[str, ...]
+
+    def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
+        logs = np.maximum(log_probabilities(eta), -_SUREST)
+        classes, truth, edges = len(logs), y.astype(np.intp), bins.edges(len(logs))
+        is_class = truth == np.arange(classes)[:, None]
+        histogram = np.zeros((len(edges), 2, bins.count))
+        for row, k in enumerate(range(classes - len(edges), classes)):
+            odds = logs[k] - np.logaddexp.reduce(np.delete(logs, k, axis=0), axis=0)
+            np.add.at(histogram[row], (1 * is_class[k], np.searchsorted(edges[row], odds)), 1)
+        confusion = np.zeros((classes, classes))
+        np.add.at(confusion, (truth, logs.argmax(axis=0)), 1)
+        p = np.exp(logs)
+        brier = np.square(p - is_class)[-len(edges) :].sum()
+        sums = np.array([-logs[is_class].sum(), brier, p[-1].sum()])
+        return {"histogram": histogram, "confusion": confusion, "classification": sums}
+
+    def _figures(self, sums: Blocks) -> dict[str, float]:
+        confusion, (log_loss, brier, expected) = sums["confusion"], sums["classification"]
+        rows, ranked = confusion.sum(), slice(-len(sums["histogram"]), None)
+        right, actual, called = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+        found = {
+            "auc": np.mean([auc(others, cases) for others, cases in sums["histogram"]]),
+            "accuracy": right.sum() / rows,
+            "sensitivity": np.mean((right / actual)[ranked]),
+            "specificity": np.mean((1 - (called - right) / (rows - actual))[ranked]),
+            "brier": brier / rows,
+            "log_loss": log_loss / rows,
+        }
+        if len(confusion) == 2:
+            found["observed_to_expected"] = actual[-1] / expected
+        return found | {"evaluated_rows": rows}
+
+
+@dataclass(frozen=True)
+class Numbers(Task):
+    unit: float = 1.0
+    """The label's deviation, where outputs and targets are standardised."""
+
+    def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
+        errors = y - eta[0]
+        sums = [len(y), y.sum(), y @ y, eta[0].sum(), errors @ errors, np.abs(errors).sum()]
+        return {"regression": np.array(sums, dtype=float)}
+
+    def _figures(self, sums: Blocks) -> dict[str, float]:
+        rows, total, squares, _, squared_error, error = sums["regression"]
+        return {
+            "rmse": self.unit * sqrt(squared_error / rows),
+            "mae": self.unit * error / rows,
+            "r_squared": 1 - squared_error / (squares - total * total / rows),
+            "evaluated_rows": rows,
+        }
+
+
+class Counts(Numbers):
+    """The output is a log rate."""
+
+    def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
+        return super().sums(np.exp(np.minimum(eta + np.log(time), _SUREST)), y, time, bins)
+
+    def _figures(self, sums: Blocks) -> dict[str, float]:
+        rows, total, _, expected, *_ = sums["regression"]
+        found = super()._figures(sums)
+        errors = {"rmse": found["rmse"], "mae": found["mae"]}
+        return errors | {"observed_to_expected": total / expected, "evaluated_rows": rows}
+
+
+class Ranking(Task):
+    """The higher the output, the sooner the event."""
+
+    def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
+        """Harrell's pairs within one hospital. Someone censored at an event's time outlived it."""
+        order = np.lexsort((y, -time))
+        time, events = time[order], np.flatnonzero(y[order])
+        ranks = np.unique(eta[0, order], return_inverse=True)[1]
+        outlived = events[np.searchsorted(-time[events], -time[events])]
+        lower, equal = _count_in_prefixes(ranks, outlived, ranks[events])
+        return {"concordance": np.array([len(y), lower + equal / 2, outlived.sum()], dtype=float)}
+
+    def _figures(self, sums: Blocks) -> dict[str, float]:
+        rows, concordant, pairs = sums["concordance"]
+        return {"concordance": concordant / pairs, "evaluated_rows": rows}
 
 
 def bin_count(rows: float, least: int) -> int:
@@ -25,88 +151,20 @@ def pack_evenly(sums: Blocks) -> Vector:
     return np.pad(pack(sums), (0, spare))
 
 
-def bin_edges(bins: int, odds: Vector, spread: float) -> Vector:
-    """Log odds for each class, closest together around that class's overall odds."""
-    shares = np.arange(1, bins) / bins
-    return odds[:, None] + spread * np.log(shares / (1 - shares))
+def log_probabilities(eta: Vector) -> Vector:
+    """A row for each class, the reference first."""
+    logits = np.vstack([np.zeros(eta.shape[1]), eta])
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=0))
 
 
-def classification_sums(eta: Vector, y: Vector, edges: Vector) -> Blocks:
-    """`edges` has a row for each class to be ranked against the rest: of two, just the second."""
-    logs = np.maximum(log_probabilities(eta), -_SUREST)
-    classes, truth = len(logs), y.astype(np.intp)
-    is_class = truth == np.arange(classes)[:, None]
-    histogram = np.zeros((len(edges), 2, edges.shape[1] + 1))
-    for row, k in enumerate(range(classes - len(edges), classes)):
-        odds = logs[k] - np.logaddexp.reduce(np.delete(logs, k, axis=0), axis=0)
-        np.add.at(histogram[row], (is_class[k].astype(int), np.searchsorted(edges[row], odds)), 1)
-    confusion = np.zeros((classes, classes))
-    np.add.at(confusion, (truth, logs.argmax(axis=0)), 1)
-    p = np.exp(logs)
-    brier = np.square(p - is_class)[-len(edges) :].sum()
-    sums = np.array([-logs[is_class].sum(), brier, p[-1].sum()])
-    return {"histogram": histogram, "confusion": confusion, "classification": sums}
+def share_below(counts: Vector) -> Vector:
+    """For each bin, the share of these patients whose risk is lower. A tie counts half."""
+    return np.asarray((np.cumsum(counts) - counts / 2) / counts.sum())
 
 
-def regression_sums(predicted: Vector, y: Vector) -> Blocks:
-    errors = y - predicted
-    sums = [len(y), y.sum(), y @ y, predicted.sum(), errors @ errors, np.abs(errors).sum()]
-    return {"regression": np.array(sums, dtype=float)}
-
-
-def expected_counts(eta: Vector, exposure: Vector) -> Vector:
-    return np.exp(np.minimum(eta + np.log(exposure), _SUREST))
-
-
-def concordance_sums(eta: Vector, sample: Sample) -> Blocks:
-    """Harrell's pairs within one hospital. Someone censored at an event's time outlived it."""
-    order = np.lexsort((sample.y, -sample.time))
-    time, events = sample.time[order], np.flatnonzero(sample.y[order])
-    ranks = np.unique(eta[order], return_inverse=True)[1]
-    outlived = events[np.searchsorted(-time[events], -time[events])]
-    lower, equal = _count_in_prefixes(ranks, outlived, ranks[events])
-    return {"concordance": np.array([len(time), lower + equal / 2, outlived.sum()], dtype=float)}
-
-
-def figures(sums: Blocks, kind: str, label_deviation: float = 1.0) -> dict[str, float]:
-    """Leaves out a figure that these rows cannot give, such as the AUC of a single class."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if kind == "logistic":
-            found = _classification_figures(sums)
-        elif kind == "cox":
-            rows, concordant, pairs = sums["concordance"]
-            found = {"concordance": concordant / pairs, "evaluated_rows": rows}
-        else:
-            rows, total, squares, expected, squared_error, error = sums["regression"]
-            found = {
-                "rmse": label_deviation * sqrt(squared_error / rows),
-                "mae": label_deviation * error / rows,
-            }
-            if kind == "linear":
-                found["r_squared"] = 1 - squared_error / (squares - total * total / rows)
-            else:
-                found["observed_to_expected"] = total / expected
-            found["evaluated_rows"] = rows
-    return {name: float(value) for name, value in found.items() if np.isfinite(value)}
-
-
-def _classification_figures(sums: Blocks) -> dict[str, float]:
-    confusion, (log_loss, brier, expected) = sums["confusion"], sums["classification"]
-    others, cases = sums["histogram"][:, 0], sums["histogram"][:, 1]
-    below = np.cumsum(others, axis=1) - others / 2
-    rows, ranked = confusion.sum(), slice(-len(cases), None)
-    right, actual, called = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
-    found = {
-        "auc": np.mean((cases * below).sum(axis=1) / cases.sum(axis=1) / others.sum(axis=1)),
-        "accuracy": right.sum() / rows,
-        "sensitivity": np.mean((right / actual)[ranked]),
-        "specificity": np.mean((1 - (called - right) / (rows - actual))[ranked]),
-        "brier": brier / rows,
-        "log_loss": log_loss / rows,
-    }
-    if len(confusion) == 2:
-        found["observed_to_expected"] = actual[-1] / expected
-    return found | {"evaluated_rows": rows}
+def auc(others: Vector, cases: Vector) -> float:
+    """From their counts in bins of rising risk."""
+    return float((cases * share_below(others)).sum() / cases.sum())
 
 
 def _count_in_prefixes(

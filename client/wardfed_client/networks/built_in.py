@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.checks.columns import Columns
 from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.data import repeats
@@ -16,7 +17,7 @@ from wardfed_client.data.examples.cache import Scan, Store, scaled_columns, scan
 from wardfed_client.data.examples.form import Form, Indices, form_of
 from wardfed_client.data.examples.likeness import example_columns
 from wardfed_client.data.examples.patients import held_examples, patient_keys
-from wardfed_client.data.examples.prepare import Scaling, augmented, standardised
+from wardfed_client.data.examples.prepare import augmented, standardised
 from wardfed_client.data.examples.reading import labelled, read_examples
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.custom import SMALLEST_CHANGE

@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from safetensors.torch import save
 from torch import nn
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.data.examples.form import Form
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.networks.architectures import saved_architecture
 from wardfed_client.networks.network import Gives
 from wardfed_client.networks.weights import state_of

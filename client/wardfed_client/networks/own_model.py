@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.contract import Census, Site
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.row_keys import held_out
 from wardfed_client.models.custom import SMALLEST_CHANGE
 from wardfed_client.networks import set_up

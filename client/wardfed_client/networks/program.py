@@ -8,10 +8,10 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, unpack
 from wardfed_client.algorithms.history import extended
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.tasks import bin_count, pack_evenly
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.data.examples.form import Form, Indices
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import scoring
 from wardfed_client.networks.local_round import Local
@@ -72,7 +72,9 @@ class NetworkProblem:
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         sums = self._opened(evaluation)
         _, rows, loss = sums["losses"].tolist()
-        figures = scoring.figures_of(sums, self.scaling.label_deviation)
+        figures = scoring.figures_of(
+            sums, self.method.local.network.classes, self.scaling.label_deviation
+        )
         diverged = {"diverged": 1.0} if is_unsettled(self._curve(progress, sums, np.inf)) else {}
         figures |= {"loss": loss / rows, "evaluated_rows": rows}
         return shown_figures(figures, sums, self._least) | diverged

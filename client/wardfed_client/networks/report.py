@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.tasks import Bins
 from wardfed_client.contract import Outcome
 from wardfed_client.data.examples.prepare import can_augment
 from wardfed_client.data.repeats import smallest_rows
@@ -62,9 +63,9 @@ def write_report(folder: Path, findings: Findings) -> None:
 
 def _performance(findings: Findings, sums: Blocks) -> list[Section]:
     classes, least, (_, rows, loss) = findings.description.classes, findings.least, sums["losses"]
-    found = scoring.figures_of(sums, findings.description.scaling.label_deviation)
+    found = scoring.figures_of(sums, classes, findings.description.scaling.label_deviation)
     found = found or {"loss": loss / rows, "evaluated_rows": rows}
-    edges = scoring.edges_for(len(classes), sums["histogram"].shape[2]) if classes else np.zeros(0)
+    edges = Bins(sums["histogram"].shape[2]).edges(len(classes)) if classes else np.zeros(0)
     is_held_out = findings.totals.held_rows > 0
     sections = [performance_section(found, sums, least, is_held_out, "examples", classes, edges)]
     if classes and not is_small(rows, least):

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client.algorithms import tasks
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.tasks import Bins, Classes, Numbers, Task
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks.network import Gives, Network, forward, set_mode
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 
-_SPREAD = 2.0  # of the bins' edges in log odds: networks are surer than regressions
 _NEVER = 1e-30
 
 
@@ -69,24 +68,26 @@ def outputs_of(network: Network, indices: Indices) -> tuple[Vector, Vector]:
     return np.concatenate(found), np.concatenate(truth)
 
 
-def edges_for(classes: int, bins: int) -> Vector:
-    return tasks.bin_edges(bins, np.zeros(1 if classes == 2 else classes), _SPREAD)
+def task_of(classes: tuple[str, ...], label_deviation: float = 1.0) -> Task:
+    return Classes(classes) if classes else Numbers(label_deviation)
 
 
 def score_sums(network: Network, indices: Indices, bins: int) -> Blocks:
     outputs, truth = outputs_of(network, indices)
-    if not network.classes:
-        return tasks.regression_sums(outputs[:, 0], truth)
+    if network.classes:
+        outputs, truth = outputs[:, 1:] - outputs[:, :1], _as_classes(truth, network)
+    return task_of(network.classes).sums(outputs.T, truth, np.ones(len(truth)), Bins(bins))
+
+
+def figures_of(sums: Blocks, classes: tuple[str, ...], label_deviation: float) -> dict[str, float]:
+    """None for a factory's network without classes, of which only the loss is summed."""
+    return task_of(classes, label_deviation).figures(sums) if set(sums) - {"losses"} else {}
+
+
+def _as_classes(truth: Vector, network: Network) -> Vector:
     if (odd := ~np.isin(truth.round(), range(len(network.classes)))).any():
         raise WardfedError(
             f"model.factory: a target is {truth[odd][0]:g}, and the classes count from 0 to "
             f"{len(network.classes) - 1}. Leave out the examples that have no class"
         )
-    edges = edges_for(len(network.classes), bins)
-    return tasks.classification_sums((outputs[:, 1:] - outputs[:, :1]).T, truth.round(), edges)
-
-
-def figures_of(sums: Blocks, label_deviation: float) -> dict[str, float]:
-    if "confusion" in sums:
-        return tasks.figures(sums, "logistic")
-    return tasks.figures(sums, "linear", label_deviation) if "regression" in sums else {}
+    return truth.round()

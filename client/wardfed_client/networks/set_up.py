@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, pack, unpack
+from wardfed_client.algorithms.moments import Scaling, pooled, scaling_of
 from wardfed_client.contract import Census
 from wardfed_client.data import repeats
 from wardfed_client.data.examples.form import MOST_CHANNELS, Form, form_from
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError
 
@@ -50,12 +50,10 @@ class Totals:
 
     def scaling(self, channels: int) -> Scaling:
         moments = np.column_stack([self.first["values"][:, :channels], self.first["label"]])
-        mean, square = moments / self.first["rows"][0]
-        deviation = np.sqrt(np.maximum(square - mean**2, 0))
+        mean, variance = pooled(moments, self.first["rows"][0])
+        deviation = np.sqrt(variance)
         deviation[deviation <= _CONSTANT * np.abs(mean)] = 1
-        *means, label_mean = mean.tolist()
-        *deviations, label_deviation = deviation.tolist()
-        return Scaling(tuple(means), tuple(deviations), label_mean, label_deviation)
+        return scaling_of(mean, deviation)
 
 
 def statistics(

@@ -7,11 +7,10 @@ import numpy as np
 import polars as pl
 
 from wardfed_client.data.tables.rows import Columns, read_features
-from wardfed_client.models.regression.families.glm import log_probabilities
+from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.model_file import SavedModel, read_model
 from wardfed_client.models.regression.terms import terms_of
 from wardfed_client.networks import needing_torch
-from wardfed_client.results.predictions import class_predictions
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -33,7 +32,7 @@ def predict(
     """
     if is_network(model_dir):
         with needing_torch():
-            from wardfed_client.networks.inference import predict_network
+            from wardfed_client.prediction.network import predict_network
 
             return predict_network(model_dir, data, columns, study)
     saved = read_model(model_dir)
@@ -44,7 +43,9 @@ def predict(
     if incomplete.any():
         log.warning("%s of %s rows lack a value: no prediction", incomplete.sum(), len(incomplete))
     values = {name: np.where(incomplete, 0.0, column) for name, column in values.items()}
-    frame = _predictions(saved, linear_predictors(saved, values, hospital), values)
+    eta = linear_predictors(saved, values, hospital)
+    with np.errstate(over="ignore"):
+        frame = family_of(saved.data, saved.model).predictions(eta, values)
     return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
 
 
@@ -71,13 +72,3 @@ def _bias(saved: SavedModel, hospital: str | None) -> Vector:
         others = f", only for {listed(saved.hospital_bias)}" if saved.hospital_bias else ""
         raise WardfedError(f"the model has no intercept for {hospital!r}{others}")
     return saved.hospital_bias[hospital]
-
-
-def _predictions(saved: SavedModel, eta: Vector, values: Columns) -> pl.DataFrame:
-    if saved.model.kind == "linear":
-        return pl.DataFrame({"prediction": eta[0]})
-    if saved.model.kind != "logistic":
-        exposure = values[saved.data.exposure] if saved.data.exposure else 1.0
-        with np.errstate(over="ignore"):
-            return pl.DataFrame({"prediction": np.exp(eta[0]) * exposure})
-    return class_predictions([*saved.data.levels[saved.data.label]], np.exp(log_probabilities(eta)))

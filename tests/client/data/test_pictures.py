@@ -17,7 +17,7 @@ from harness import shared
 from network_studies import TWO, hospitals, pictures, run, saved, write_study
 from wardfed_client.data.examples.format_1 import picture_reader
 from wardfed_client.data.examples.pictures import read_picture
-from wardfed_client.networks.inference import predict_network
+from wardfed_client.prediction.network import predict_network
 from wardfed_common.errors import WardfedError
 
 WIDE = PICTURE.astype(np.uint16)

@@ -8,7 +8,7 @@ from harness import shared
 from network_studies import TWO, cohort_of, hospitals, run, saved, waves, write_study
 from wardfed_client.data.examples.listing import locate
 from wardfed_client.data.examples.wfdb_records import read_record
-from wardfed_client.networks.inference import predict_network
+from wardfed_client.prediction.network import predict_network
 from wardfed_client.settings.sections import Data
 from wardfed_common.errors import WardfedError
 from wardfed_deploy.simulation.split import Deal, split

@@ -284,7 +284,7 @@ FRAME = pd.read_csv(io.StringIO(CLEAN))
 )
 def test_frames_as_people_have_them(tmp_path, frame):
     file = as_file(frame, tmp_path, "table")
-    assert values(read_rows(file, Data(**DATA), "logistic", None)) == EXPECTED
+    assert values(read_rows(file, Data(**DATA), None)) == EXPECTED
 
 
 def test_a_frame_with_two_levels_of_names_gains_no_row(tmp_path):

@@ -78,9 +78,7 @@ def test_a_named_column_is_needed_for_training_only(read, tmp_path):
     assert groups(read(COPIES, 'names = { case = "id" }', patient="case")) == [0, 1, 2, 0, 1, 2]
     with pytest.raises(WardfedError, match="has no column 'case'"):
         read(CLEAN, patient="case")
-    assert (
-        len(read_rows(tmp_path / "table.csv", Data(**DATA, patient="case"), "logistic", None)) == 3
-    )
+    assert len(read_rows(tmp_path / "table.csv", Data(**DATA, patient="case"), None)) == 3
 
 
 def test_a_split_keeps_a_patients_rows_together(tmp_path):

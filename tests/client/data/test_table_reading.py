@@ -94,10 +94,10 @@ def test_two_fitting_sheets_need_a_choice(read):
 def test_a_folder_with_one_table(tmp_path):
     (tmp_path / "export.csv").write_text(CLEAN)
     (tmp_path / "~$export.xlsx").write_text("Excel's lock file")
-    assert values(read_rows(tmp_path, Data(**DATA), "logistic", None)) == EXPECTED
+    assert values(read_rows(tmp_path, Data(**DATA), None)) == EXPECTED
     (tmp_path / "older.csv").write_text(CLEAN)
     with pytest.raises(WardfedError, match=r"holds 2 tables.*or keep just one there"):
-        read_rows(tmp_path, Data(**DATA), "logistic", None)
+        read_rows(tmp_path, Data(**DATA), None)
 
 
 def test_the_study_or_the_hospital_names_a_file_without_a_header(read):
@@ -238,9 +238,7 @@ def test_any_numbers_survive_any_dialect(tmp_path_factory, doses, dialect):
     lines = ["age dose sex outcome", *(f"1 {dose!r} F 0" for dose in doses)]
     file = tmp_path_factory.mktemp("dialect") / "table.txt"
     file.write_text("\n".join(lines).replace(".", dialect[1]).replace(" ", dialect[0]))
-    np.testing.assert_array_equal(
-        read_rows(file, Data(**DATA), "logistic", None).columns["dose"], doses
-    )
+    np.testing.assert_array_equal(read_rows(file, Data(**DATA), None).columns["dose"], doses)
 
 
 @pytest.mark.parametrize(
@@ -276,4 +274,4 @@ def test_a_lack_of_permission_names_the_owner(tmp_path, monkeypatch, name, refus
     with monkeypatch.context() as patch:  # permissions would not stop a test that root runs
         patch.setattr(type(tmp_path), refused, refuse)
         with pytest.raises(WardfedError, match=advice):
-            read_rows(tmp_path, Data(**DATA), "logistic", None)
+            read_rows(tmp_path, Data(**DATA), None)

@@ -14,8 +14,7 @@ from sklearn import metrics
 
 from pooled_fits import design, fitted, pool
 from table_studies import OUTCOMES, cohort_of, patient_study, patients, run_study, tables_in
-from wardfed_client.algorithms.tasks import concordance_sums
-from wardfed_client.models.regression.families.glm import Sample
+from wardfed_client.algorithms.tasks import Bins, Ranking
 from wardfed_client.prediction.predict import predict
 from wardfed_common.errors import WardfedError
 
@@ -82,7 +81,7 @@ def test_errors_of_numbers_use_intercepts_from_training_rows(tmp_path, outcome):
 @given(st.lists(st.tuples(st.integers(0, 6), st.booleans(), st.integers(0, 9)), max_size=40))
 def test_concordance_with_any_ties(rows):
     time, died, risk = np.array([(0, True, 3), (1, False, 4), *rows], dtype=float).T
-    _, concordant, pairs = concordance_sums(risk, Sample(risk, died, time))["concordance"]
+    _, concordant, pairs = Ranking().sums(risk[None], died, time, Bins(1))["concordance"]
     assert concordant / pairs == pytest.approx(concordance_index(time, -risk, died))
 
 

@@ -7,8 +7,8 @@ from test_own_model import READ
 
 from network_studies import cohort_of, hospitals, pictures, run, saved, write_study
 from wardfed_client.networks.export import export
-from wardfed_client.networks.inference import apply
 from wardfed_client.prediction.evaluate import evaluate
+from wardfed_client.prediction.network import apply
 from wardfed_client.prediction.predict import predict
 from wardfed_common.errors import WardfedError
 

@@ -91,7 +91,7 @@ def test_values_that_no_model_can_use(tmp_path):
     file = tmp_path / "t.parquet"
     pl.DataFrame({"x": [[1.0]], "y": [1.0]}).write_parquet(file)
     with pytest.raises(WardfedError, match="neither text nor a number"):
-        read_rows(file, Data(**DATA), "linear", None)
+        read_rows(file, Data(**DATA), None)
     pl.DataFrame({"x": [1e20], "y": [1.0], "days": [-1.0]}).write_parquet(file)
     with pytest.raises(WardfedError, match="an exposure cannot be negative"):
         read_features(file, Data(**DATA, exposure="days"), None)

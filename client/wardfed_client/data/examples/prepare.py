@@ -1,12 +1,12 @@
 """From an example's own values to the network's input. An export holds these same operations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.data.examples.form import Form
 from wardfed_client.settings.sections import Data
 from wardfed_common.errors import WardfedError
@@ -17,16 +17,6 @@ _FLAT = 1e-6
 # The most that a training image is turned (in radians), stretched, and moved (of half its side).
 _TURN, _STRETCH, _MOVE = 0.17, 0.1, 0.1
 _SMALLEST_AUGMENTED = 16  # a smaller image has no detail to spare for interpolation
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Of each channel, lead or numeric column, and of a label that is a number."""
-
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    label_mean: float = 0.0
-    label_deviation: float = 1.0
 
 
 def sized(x: Tensor, form: Form, data: Data) -> Tensor:

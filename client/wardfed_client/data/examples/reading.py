@@ -274,7 +274,7 @@ def _from_features(path: Path, columns: Path | None, request: _Request) -> Examp
     data, table = request.data, None
     if request.purpose != "predict":
         training = request.purpose == "train"
-        table = read_rows(path, data, "mlp", columns, training=training, private=request.private)
+        table = read_rows(path, data, columns, training=training, private=request.private)
     values = table.columns if table else read_features(path, data, columns)
     rows = np.stack([values[name] for name in data.features], axis=1, dtype=np.float32)
     return Examples(

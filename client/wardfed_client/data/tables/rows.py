@@ -51,7 +51,7 @@ class Rows:
     def only(self, keep: Mask) -> "Rows":
         return self if keep.all() else self.at(keep)
 
-    def at(self, places: Mask | NDArray[np.intp]) -> "Rows":
+    def at(self, places: Mask | NDArray[np.intp] | slice) -> "Rows":
         columns = {name: values[places] for name, values in self.columns.items()}
         patients = None if self.patients is None else self.patients[places]
         return replace(self, columns=columns, patients=patients)
@@ -76,15 +76,16 @@ def columns_of(rows: Rows, data: Data, keys: Hashes) -> Compared:
 def read_rows(
     path: Path,
     data: Data,
-    kind: str,
     columns_file: Path | None,
     *,
+    counts: bool = False,
     training: bool = False,
     private: bool = False,
 ) -> Rows:
     """Only for `training` must the file have the column that `data.patient` names.
 
-    If `private`, no patient's cell changes how another's is read.
+    With `counts` the label must be a count. If `private`, no patient's cell changes how another's
+    is read.
     """
     own = read_own_names(columns_file, data)
     names = (*data.used, *(condition.column for condition in data.keep))
@@ -100,7 +101,7 @@ def read_rows(
     check_allowed(table, amounts, data)
     for name, values in amounts.items():
         check_measured(table, name, values, data)
-    _check_outcome(table, columns, data, kind)
+    _check_outcome(table, columns, data, counts)
     gaps = {column: np.isnan(values) for column, values in columns.items()}
     missing = np.array([np.count_nonzero(gap) for gap in gaps.values()], dtype=float)
     for column, gap in undecided.items():
@@ -199,11 +200,11 @@ def _values(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]
     return columns
 
 
-def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> None:
+def _check_outcome(table: Table, columns: Columns, data: Data, counts: bool) -> None:
     faults: list[tuple[str, Mask, str]] = []
-    if kind == "poisson":
-        counts = columns[data.label]
-        faults.append((data.label, (counts < 0) | (counts % 1 > 0), "a whole number, 0 or more"))
+    if counts:
+        label = columns[data.label]
+        faults.append((data.label, (label < 0) | (label % 1 > 0), "a whole number, 0 or more"))
     if data.exposure:
         faults.append((data.exposure, columns[data.exposure] <= 0, "above 0"))
     if data.time:
@@ -214,6 +215,6 @@ def _check_outcome(table: Table, columns: Columns, data: Data, kind: str) -> Non
             raise table.fault(
                 column,
                 index,
-                f"{columns[column][index]:g} must be {rule} for a {kind} model. Correct it, or "
+                f"{columns[column][index]:g} must be {rule} for this model. Correct it, or "
                 "leave such rows out with data.keep in the study",
             )

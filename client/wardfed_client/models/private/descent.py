@@ -18,8 +18,10 @@ from math import fsum, sqrt
 import numpy as np
 
 from wardfed_client.algorithms.blocks import symmetric, upper
+from wardfed_client.algorithms.derivatives import weighted_square
 from wardfed_client.algorithms.sweep import times
-from wardfed_client.models.regression.families import glm
+from wardfed_client.models.regression.families.family import Sample
+from wardfed_client.models.regression.families.glm import BoundedGlm
 from wardfed_client.privacy.noise import shrinking
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -27,7 +29,6 @@ _MOMENTUM = 0.5
 _COUNT = 0.25  # of a patient's vector goes to counting that patient
 _REST = sqrt(1 - _COUNT**2)
 _USUAL = 1.2  # times the root mean square length of a row: longer ones get less weight
-_LARGEST_ERROR = 2.0  # of a linear model, in standard deviations of the label (Huber's loss)
 _LEAST_DAMPING = 1e-4
 
 
@@ -56,7 +57,7 @@ def curvature_sums(x: Vector) -> Vector:
     width = x.shape[1]
     radius = _USUAL * sqrt(width)
     weights = np.square(shrinking(np.linalg.norm(x, axis=1) / radius) / radius)
-    gram = upper(glm.weighted_square(x, weights)) * _doubling(width)
+    gram = upper(weighted_square(x, weights)) * _doubling(width)
     return np.concatenate([[_COUNT * len(x)], _REST * gram])
 
 
@@ -81,24 +82,20 @@ def begun(
     return Descent(found, np.array([_USUAL * sqrt(squares)]), theta, 0 * theta, theta)
 
 
-def gradient_sums(descent: Descent, kind: str, x: Vector, y: Vector) -> Vector:
-    z = x @ descent.whitening.T
-    eta, bound = descent.theta @ z.T, _largest_residual(kind, len(descent.theta))
-    if kind == "linear":
-        residuals = eta - y
-    else:
-        residuals = np.exp(glm.log_probabilities(eta))[1:] - (y == 1 + np.arange(len(eta))[:, None])
+def gradient_sums(descent: Descent, family: BoundedGlm, sample: Sample) -> Vector:
+    z, bound = sample.x @ descent.whitening.T, family.largest_residual
+    residuals = family.residuals(sample.y, descent.theta @ z.T)
     residuals *= shrinking(np.linalg.norm(residuals, axis=0) / bound) / bound
     residuals *= shrinking(np.linalg.norm(z, axis=1) / descent.radius) / descent.radius
-    return np.concatenate([[_COUNT * len(x)], _REST * (residuals @ z).ravel()])
+    return np.concatenate([[_COUNT * len(z)], _REST * (residuals @ z).ravel()])
 
 
 def stepped(
-    descent: Descent, kind: str, total: Vector, deviation: float, l2: float, averaged: int
+    descent: Descent, family: BoundedGlm, total: Vector, deviation: float, l2: float, averaged: int
 ) -> Descent:
     """`averaged` is the number of centres in the mean, this one included."""
     theta = descent.theta
-    unit = _largest_residual(kind, len(theta)) * descent.radius / _REST / _rows(total, deviation)
+    unit = family.largest_residual * descent.radius / _REST / _rows(total, deviation)
     gradient = total[1:].reshape(theta.shape) * unit
     if l2:
         pull = l2 * descent.standardised(theta) * (np.arange(theta.shape[1]) > 0)
@@ -107,12 +104,6 @@ def stepped(
     theta = theta + velocity
     mean = descent.mean + (theta - descent.mean) / averaged
     return replace(descent, theta=theta, velocity=velocity, mean=mean)
-
-
-def _largest_residual(kind: str, outputs: int) -> float:
-    if kind == "linear":
-        return _LARGEST_ERROR
-    return 1.0 if outputs == 1 else sqrt(2)
 
 
 def _rows(total: Vector, deviation: float) -> float:

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.contract import Census, Outcome, Progress, Site
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.data.examples.patients import patients_of
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.private.dp_sgd import Patients, PrivateSteps
 from wardfed_client.models.private.report import write_report

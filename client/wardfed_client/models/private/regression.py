@@ -20,12 +20,13 @@ from wardfed_client.models.private import descent, scales
 from wardfed_client.models.private.descent import Descent
 from wardfed_client.models.private.report import coefficient_section, write_report
 from wardfed_client.models.private.scoring import Score, score_of, score_sums
-from wardfed_client.models.regression import summary
+from wardfed_client.models.regression import set_up
 from wardfed_client.models.regression.cohort import TableCohort, read_table_cohort
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.families.glm import Sample, predictors
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.families.family import Sample, predictors
+from wardfed_client.models.regression.families.glm import BoundedGlm
 from wardfed_client.models.regression.model_file import write_model
-from wardfed_client.models.regression.terms import outputs_of
 from wardfed_client.privacy import checks
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.noise import Noise
@@ -138,8 +139,7 @@ class PrivateRegression:
         elif release == "curvature":
             clean = descent.curvature_sums(self._sample(state, rows).x)
         else:
-            sample = self._sample(state, rows)
-            clean = descent.gradient_sums(state.descent, self._kind, sample.x, sample.y)
+            clean = descent.gradient_sums(state.descent, self._family, self._sample(state, rows))
         return {"candidate": self.cohort.released(release, number, clean)}
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:
@@ -159,13 +159,17 @@ class PrivateRegression:
         if release == "curvature":
             plan = self._plan(state)
             after = descent.begun(
-                sums, deviation, _curvature(plan), study.model.l2, plan.null_intercepts()
+                sums,
+                deviation,
+                self._family.curvature(plan.first),
+                study.model.l2,
+                plan.null_intercepts(),
             )
         else:
             skipped = int(_WARM_UP * self.cohort.noise.schedule[release].times)
             averaged = max(number + 1 - skipped, 1)
             after = descent.stepped(
-                state.descent, self._kind, sums, deviation, study.model.l2, averaged
+                state.descent, self._family, sums, deviation, study.model.l2, averaged
             )
         return replace(state, descent=after).progress()
 
@@ -183,7 +187,7 @@ class PrivateRegression:
         eta = predictors(sample.x, state.descent.standardised(state.descent.mean))
         above = eta[-1] - self._plan(state).null_intercepts()[-1]
         return checks.agreement_sums(
-            above, sample.y == len(eta) if self._kind != "linear" else sample.y
+            above, sample.y == len(eta) if self._family.classes else sample.y
         )
 
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
@@ -202,8 +206,10 @@ class PrivateRegression:
         write_report(folder, plan.study, outcome, score, sections)
 
     @property
-    def _kind(self) -> str:
-        return self.cohort.table.site.study.model.kind
+    def _family(self) -> BoundedGlm:
+        family = family_of(self.cohort.table.data, self.cohort.table.site.study.model)
+        assert isinstance(family, BoundedGlm), "the settings refuse [privacy] for any other"
+        return family
 
     @cached_property
     def _first(self) -> _State:
@@ -214,7 +220,7 @@ class PrivateRegression:
             0,
             scales.first_window(table.data, self.cohort.bounds, *ranges),
             np.zeros(sum(map(len, table.data.levels.values()))),
-            descent.at_rest(outputs_of(table.data, table.site.study.model), 1 + len(table.terms)),
+            descent.at_rest(self._family.outputs, 1 + len(table.terms)),
         )
 
     def _state(self, vector: Vector | None) -> _State:
@@ -224,11 +230,11 @@ class PrivateRegression:
         window = scales.Window(blocks.pop("middle"), blocks.pop("reach"))
         return _State(edition, rounds, window, blocks.pop("shares"), Descent(**blocks))
 
-    def _plan(self, state: _State) -> Plan:
+    def _plan(self, state: _State) -> Design:
         table, study = self.cohort.table, self.cohort.table.site.study
-        known = scales.as_summary(table.data, state.window, state.shares)
-        scaling = summary.scaling(known, table.terms, table.data, study.model)
-        return Plan(study, table.data, table.terms, scaling, known, known, self.census.hospitals)
+        known = scales.as_set_up_sum(table.data, state.window, state.shares)
+        scaling = set_up.scaling(known, table.terms, table.data, study.model)
+        return Design(study, table.data, table.terms, scaling, known, known, self.census.hospitals)
 
     def _sample(self, state: _State, rows: Rows) -> Sample:
         """No value is so large that it could overflow, and so show itself by ending the study."""
@@ -257,13 +263,3 @@ def _stage(round_: int) -> tuple[str, int]:
     if round_ <= MOMENT_ROUNDS:
         return "moments", round_ - 1
     return ("curvature", 0) if round_ < _FIRST_GRADIENT else ("gradients", round_ - _FIRST_GRADIENT)
-
-
-def _curvature(plan: Plan) -> float:
-    """Of the loss in one row. Steps stay stable where it is up to three times as much."""
-    if plan.model.kind == "linear":
-        return 1.0
-    shares = summary.level_counts(plan.first, plan.data.label)
-    if len(shares) > 2:
-        return 1 / 3
-    return min(max(3 * float(shares.min() * (1 - shares.min())), 0.1), 0.25)

@@ -8,8 +8,8 @@ import polars as pl
 
 from wardfed_client.contract import Outcome
 from wardfed_client.models.private.scoring import Score
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.inference import INTERCEPT, in_original_units, outcomes_of
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.inference import INTERCEPT, in_original_units
 from wardfed_client.privacy.budget import honest_hospitals, schedule_of
 from wardfed_client.results.formats import NAMES, number
 from wardfed_client.results.page import Report, Section, Table, render
@@ -30,11 +30,11 @@ _TITLES = {
 }
 
 
-def coefficient_section(folder: Path, plan: Plan, coefficients: Vector) -> Section:
+def coefficient_section(folder: Path, plan: Design, coefficients: Vector) -> Section:
     """Also writes coefficients.csv."""
     estimates = in_original_units(plan, coefficients, with_intercept=True)
     terms = [INTERCEPT, *(term.name for term in plan.terms)]
-    outcomes = outcomes_of(plan)
+    outcomes = plan.family.outcomes
     columns = {"term": terms * len(outcomes), "outcome": np.repeat(outcomes, len(terms))}
     frame = pl.DataFrame(columns | {"estimate": estimates.ravel()})
     header = ["", "Coefficient"]

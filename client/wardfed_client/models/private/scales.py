@@ -98,7 +98,7 @@ def level_shares(data: Data, total: Vector, deviation: float) -> Vector:
     return np.clip(counts / rows, least, 1 - least)
 
 
-def as_summary(data: Data, window: Window, shares: Vector) -> Blocks:
+def as_set_up_sum(data: Data, window: Window, shares: Vector) -> Blocks:
     """As the set-up sum of a study without noise would give them, for one row."""
     blocks = {"rows": np.ones(1)}
     for column, mean, reach in zip(numbers_of(data), window.middle, window.reach, strict=True):

@@ -5,7 +5,7 @@ from math import sqrt
 
 import numpy as np
 
-from wardfed_client.algorithms.tasks import bin_edges
+from wardfed_client.algorithms.tasks import Bins, auc, share_below
 from wardfed_common.crypto.fixed_point import Vector
 
 _BINS, _SPREAD = 10, 1.2
@@ -37,7 +37,7 @@ def score_sums(eta: Vector, y: Vector, classes: int, odds: float | None = None) 
     if classes > 2:
         is_right = np.vstack([np.zeros(len(y)), eta]).argmax(axis=0) == y
         return np.array([is_right.sum(), (~is_right).sum()], float)
-    edges = _ANY_ODDS if odds is None else bin_edges(_BINS, np.array([odds]), _SPREAD)[0]
+    edges = _ANY_ODDS if odds is None else Bins(_BINS, _SPREAD, odds).edges(2)[0]
     places, bins = np.searchsorted(edges, eta[0]), len(edges) + 1
     return np.bincount(places + bins * y.astype(np.intp), minlength=2 * bins).astype(float)
 
@@ -59,13 +59,11 @@ def _auc(others: Vector, cases: Vector, deviation: float) -> Score | None:
     """Negative counts stay as they are: raising them to zero would pull the figure towards ½."""
     if min(others.sum(), cases.sum()) < _CLEAR * deviation:
         return None
-    below = (np.cumsum(others) - others / 2) / others.sum()
-    above = 1 - (np.cumsum(cases) - cases / 2) / cases.sum()
-    auc = float((cases * below).sum() / cases.sum())
-    slopes = np.concatenate([(below - auc) / cases.sum(), (above - auc) / others.sum()])
+    area, below, above = auc(others, cases), share_below(others), 1 - share_below(cases)
+    slopes = np.concatenate([(below - area) / cases.sum(), (above - area) / others.sum()])
     noise = deviation * sqrt(np.square(slopes).sum())
     ties = float((cases * others).sum() / cases.sum() / others.sum())
-    return Score("auc", _fraction(auc), noise, _fraction(ties)) if noise < _USELESS else None
+    return Score("auc", _fraction(area), noise, _fraction(ties)) if noise < _USELESS else None
 
 
 def _fraction(noisy: float) -> float:

@@ -12,10 +12,12 @@ from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.data import repeats
 from wardfed_client.data.row_keys import held_out, row_keys
 from wardfed_client.data.tables.rows import Mask, Rows, columns_of, no_rows, read_rows
-from wardfed_client.models.regression import safeguards, summary
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression import safeguards, set_up
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.families.family import Family
 from wardfed_client.models.regression.program import TableProblem
-from wardfed_client.models.regression.terms import Term, outputs_of, terms_of
+from wardfed_client.models.regression.terms import Term, terms_of
 from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
@@ -37,8 +39,8 @@ class TableCohort:
 
     @property
     def width(self) -> int:
-        model = self.site.study.model
-        return (len(self.terms) + (model.kind != "cox")) * outputs_of(self.data, model)
+        family = family_of(self.data, self.site.study.model)
+        return (len(self.terms) + family.has_intercept) * family.outputs
 
     @property
     def smallest_change(self) -> int:
@@ -81,42 +83,46 @@ class TableCohort:
 
     @cached_property
     def _sums(self) -> Blocks:
-        return summary.summarise(self.rows, self.held, self.data, self.site.study.model)
+        return set_up.summarise(self.rows, self.held, self.data, self.site.study.model)
 
     def statistics(self) -> Vector:
         return pack(self._sums)
 
     def problem(self, census: Census) -> TableProblem:
         study, data, rows = self.site.study, self.data, self.rows
-        like = summary.summarise(no_rows(data), np.zeros(0, dtype=bool), data, study.model)
+        like = set_up.summarise(no_rows(data), np.zeros(0, dtype=bool), data, study.model)
         first, latest = unpack(census.first, like), unpack(census.latest, like)
         safeguards.check_counts(latest, data, study.model)
         safeguards.check_holdout(first, latest, self.terms, data, study.model)
-        scaling = summary.scaling(first, self.terms, data, study.model)
-        plan = Plan(study, data, self.terms, scaling, first, latest, census.hospitals)
+        scaling = set_up.scaling(first, self.terms, data, study.model)
+        plan = Design(study, data, self.terms, scaling, first, latest, census.hospitals)
         held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
-        if data.time:  # the partial likelihood wants the longest follow-up first
-            order = np.argsort(-rows.columns[data.time], kind="stable")
-
-            rows = rows.at(order)
-            held = held[order]
-        return TableProblem(plan, self.site.name, census, rows, held)
+        order = plan.family.order(rows.columns)
+        return TableProblem(plan, self.site.name, census, rows.at(order), held[order])
 
 
 def read_table_cohort(site: Site) -> TableCohort:
     data, model = site.study.data, site.study.model
     if data is None:
         raise WardfedError(f"a {model.kind} model needs a [data] section")
-    _check_training(site.study)
+    family = family_of(data, model)
+    _check_training(site.study, family)
     rows, private = no_rows(data), site.study.privacy is not None
     if site.data:
-        rows = read_rows(site.data, data, model.kind, site.columns, training=True, private=private)
+        rows = read_rows(
+            site.data,
+            data,
+            site.columns,
+            counts=family.label_is_count,
+            training=True,
+            private=private,
+        )
     if len(rows) * len(terms_of(data, model)) > MOST_CELLS:
         raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
     return TableCohort(site, data, rows, row_keys(rows))
 
 
-def _check_training(study: Study) -> None:
+def _check_training(study: Study, family: Family) -> None:
     model, training = study.model, study.training
     if training.by_gradient and (model.hospital_intercepts or model.standard_errors != "model"):
         raise WardfedError(
@@ -124,5 +130,7 @@ def _check_training(study: Study) -> None:
             "step_size, penalty, local_steps, batch_size, skip_probability and absent out of "
             "[training]"
         )
-    if model.kind == "cox" and training.batch_size:
-        raise WardfedError("a cox model compares each patient with all at risk: remove batch_size")
+    if family.compares_rows and training.batch_size:
+        raise WardfedError(
+            f"a {model.kind} model compares each patient with all at risk: remove batch_size"
+        )

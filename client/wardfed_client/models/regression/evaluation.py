@@ -4,22 +4,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wardfed_client.algorithms import tasks
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.derivatives import minimise
+from wardfed_client.algorithms.moments import level_counts, moments
+from wardfed_client.algorithms.tasks import Bins, bin_count
 from wardfed_client.data.tables.rows import Mask, Rows
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.families import glm
-from wardfed_client.models.regression.families.glm import Sample
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.families.family import Sample, predictors
 from wardfed_client.models.regression.fits import Fit
 from wardfed_client.models.regression.inference import inference_sums
-from wardfed_client.models.regression.report.cohort_table import split_sums
-from wardfed_client.models.regression.summary import level_counts
-from wardfed_client.models.regression.survival import survival_sums
 from wardfed_common.crypto.fixed_point import Vector
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalFits:
     """One hospital's rows, ready for the fits."""
 
     hospital: str
@@ -29,81 +27,82 @@ class Part:
     weight: float
 
 
-def part_of(plan: Plan, hospital: str, rows: Rows, held: Mask) -> Part:
-    model, sample = plan.model, plan.sample(rows)
-    samples = (sample, sample.only(~held)) if plan.data.holdout else (sample,)
-    fits = tuple(Fit(plan.family, s, model.l2, model.hospital_intercepts) for s in samples)
-    return Part(hospital, rows, held, fits, plan.weight(len(rows)))
+def local_fits(design: Design, hospital: str, rows: Rows, held: Mask) -> LocalFits:
+    model, sample = design.model, design.sample(rows)
+    samples = (sample, sample.only(~held)) if design.data.holdout else (sample,)
+    fits = tuple(Fit(design.family, s, model.l2, model.hospital_intercepts) for s in samples)
+    return LocalFits(hospital, rows, held, fits, design.weight(len(rows)))
 
 
-def evaluation_sums(plan: Plan, part: Part, centre: Vector, inverse: Vector) -> Blocks:
-    centres, everyone = np.split(centre, len(part.fits)), part.fits[0]
-    coefficients = part.fits[-1].coefficients(centres[-1])
-    blocks = {
+def evaluation_sums(design: Design, local: LocalFits, centre: Vector, inverse: Vector) -> Blocks:
+    centres, everyone = np.split(centre, len(local.fits)), local.fits[0]
+    coefficients = local.fits[-1].coefficients(centres[-1])
+    sample, columns = everyone.sample, local.rows.columns
+    return {
         **inference_sums(
-            plan, everyone, centres[0], part.weight, inverse, part.hospital, part.rows.patients
+            design, everyone, centres[0], local.weight, inverse, local.hospital, local.rows.patients
         ),
-        **split_sums(plan, part.rows),
-        **_score_sums(plan, _evaluated(plan, part), coefficients, shared_edges(plan, centre)),
+        **_split_sums(design, local.rows),
+        **_score_sums(design, _evaluated(design, local), coefficients, shared_bins(design, centre)),
+        **design.family.extra_sums(columns, sample, centres[0], design.first, design.smallest_rows),
     }
-    if plan.model.kind == "cox":
-        blocks |= survival_sums(plan, part.rows, everyone.sample, centres[0])
-    return blocks
 
 
-def shared_edges(plan: Plan, centre: Vector) -> Vector:
-    bins = tasks.bin_count(plan.latest["rows"][1 if plan.data.holdout else 0], plan.smallest_rows)
-    if not plan.has_intercept:
-        return _edges(plan, bins, 1.0)
+def shared_bins(design: Design, centre: Vector) -> Bins:
+    count = bin_count(design.latest["rows"][1 if design.data.holdout else 0], design.smallest_rows)
+    if not design.has_intercept:
+        return _bins(design, count, 1.0)
     # Slopes on standardised terms tell roughly how far the log odds spread.
-    slopes = centre[-len(plan.shared_terms) :].reshape(plan.family.outputs, -1)[:, 1:]
-    return _edges(plan, bins, float(np.clip(0.6 * np.linalg.norm(slopes), 0.02, 1.0)))
+    slopes = centre[-len(design.shared_terms) :].reshape(design.family.outputs, -1)[:, 1:]
+    return _bins(design, count, float(np.clip(0.6 * np.linalg.norm(slopes), 0.02, 1.0)))
 
 
 def private_comparison(
-    plan: Plan, part: Part, centre: Vector
+    design: Design, local: LocalFits, centre: Vector
 ) -> tuple[dict[str, float], dict[str, float]] | None:
     """The shared model's figures on this hospital's rows, and those of a model made here alone."""
-    training, evaluated = part.fits[-1], _evaluated(plan, part)
+    training, evaluated = local.fits[-1], _evaluated(design, local)
     if not len(training.sample) or not len(evaluated):
         return None
-    shared = training.coefficients(np.split(centre, len(part.fits))[-1])
+    shared = training.coefficients(np.split(centre, len(local.fits))[-1])
     # One hospital's rows are often separable or collinear; one row's worth of L2 gives a fit.
     l2 = max(training.l2, 1 / len(training.sample))
-    alone = replace(training, l2=l2, own_intercepts=plan.model.kind != "cox")
+    alone = replace(training, l2=l2, own_intercepts=design.family.has_intercept)
     start = np.zeros(np.count_nonzero(~alone.is_intercept))
-    own = alone.coefficients(glm.minimise(alone.derivatives, start))
-    edges = _edges(plan, 100_000, 2.0)
+    own = alone.coefficients(minimise(alone.derivatives, start))
+    bins = _bins(design, 100_000, Bins.spread)
     ours, mine = (
-        figures(plan, _score_sums(plan, evaluated, coefficients, edges))
-        for coefficients in (shared, own)
+        design.task.figures(_score_sums(design, evaluated, c, bins)) for c in (shared, own)
     )
     return ours, mine
 
 
-def figures(plan: Plan, sums: Blocks) -> dict[str, float]:
-    return tasks.figures(sums, plan.model.kind, plan.scaling.label_deviation)
+def _split_sums(design: Design, rows: Rows) -> Blocks:
+    """Sealed last, when it is known that no group is small enough to show a patient."""
+    data = design.data
+    if data.split_by is None:
+        return {}
+    groups = [rows.columns[data.split_by] == g for g in range(len(data.levels[data.split_by]))]
+    blocks = {}
+    for column in data.used:
+        values = rows.columns[column]
+        if levels := data.levels.get(column):
+            parts = [np.bincount(values[g].astype(int), minlength=len(levels)) for g in groups]
+            blocks[f"split {column}"] = np.array(parts, dtype=float)
+        else:
+            blocks[f"split {column}"] = np.array([moments(values[group]) for group in groups])
+    return blocks
 
 
-def _evaluated(plan: Plan, part: Part) -> Sample:
-    everyone = part.fits[0].sample
-    return everyone.only(part.held) if plan.data.holdout else everyone
+def _evaluated(design: Design, local: LocalFits) -> Sample:
+    everyone = local.fits[0].sample
+    return everyone.only(local.held) if design.data.holdout else everyone
 
 
-def _edges(plan: Plan, bins: int, spread: float) -> Vector:
-    if plan.model.kind != "logistic":
-        return np.zeros(0)
-    counts = level_counts(plan.first, plan.data.label)
-    odds = np.log(counts / (counts.sum() - counts))
-    return tasks.bin_edges(bins, odds[1:] if len(counts) == 2 else odds, spread)
+def _bins(design: Design, count: int, spread: float) -> Bins:
+    counts = level_counts(design.first, design.data.label) if design.task.classes else np.zeros(0)
+    return Bins(count, spread, np.log(counts / (counts.sum() - counts)))
 
 
-def _score_sums(plan: Plan, sample: Sample, coefficients: Vector, edges: Vector) -> Blocks:
-    eta = glm.predictors(sample.x, coefficients)
-    if plan.model.kind == "logistic":
-        return tasks.classification_sums(eta, sample.y, edges)
-    if plan.model.kind == "cox":
-        return tasks.concordance_sums(eta[0], sample)
-    if plan.model.kind == "poisson":
-        return tasks.regression_sums(tasks.expected_counts(eta[0], sample.time), sample.y)
-    return tasks.regression_sums(eta[0], sample.y)
+def _score_sums(design: Design, sample: Sample, coefficients: Vector, bins: Bins) -> Blocks:
+    return design.task.sums(predictors(sample.x, coefficients), sample.y, sample.time, bins)

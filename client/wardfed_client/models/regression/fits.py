@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.derivatives import Derivatives
 from wardfed_client.algorithms.sweep import sweep
 from wardfed_client.data.tables.rows import Mask
-from wardfed_client.models.regression.families import cox, glm
-from wardfed_client.models.regression.families.glm import Derivatives, Family, Sample
+from wardfed_client.models.regression.families.family import Family, Sample, predictors
 from wardfed_common.crypto.fixed_point import Vector
 
 
@@ -26,18 +26,20 @@ class Fit:
     @property
     def is_intercept(self) -> Mask:
         """Among all coefficients, shared or not."""
-        one_output = np.arange(self.sample.x.shape[1]) == (-1 if self.family.kind == "cox" else 0)
+        one_output = np.arange(self.sample.x.shape[1]) < self.family.has_intercept
         return np.tile(one_output, self.family.outputs)
 
     def coefficients(self, shared: Vector) -> Vector:
-        if self.own_intercepts:
-            return glm.with_own_intercepts(self.family, self.sample, shared)
-        return shared
+        if not self.own_intercepts:
+            return shared
+        slopes, intercepts = shared.reshape(self.family.outputs, -1), np.zeros(self.family.outputs)
+        if len(self.sample):
+            offset = predictors(self.sample.x[:, 1:], slopes)
+            intercepts = self.family.own_intercepts(self.sample, offset)
+        return np.column_stack([intercepts, slopes]).ravel()
 
     def unpenalised(self, coefficients: Vector) -> Derivatives:
-        if self.family.kind == "cox":
-            return cox.derivatives(self.sample, coefficients)
-        return glm.derivatives(self.family, self.sample, coefficients)
+        return self.family.derivatives(self.sample, coefficients)
 
     def penalised(self, at: Derivatives, coefficients: Vector) -> Derivatives:
         """`at` the coefficients, plus the penalty, over the shared coefficients alone."""
@@ -59,9 +61,7 @@ class Fit:
 
     def row_scores(self, coefficients: Vector, at: Derivatives) -> Vector:
         """Each row's part of the gradient, over the shared coefficients."""
-        if self.family.kind == "cox":
-            return cox.score_residuals(self.sample, coefficients)
-        scores, own = glm.row_scores(self.family, self.sample, coefficients), self.is_intercept
+        scores, own = self.family.row_scores(self.sample, coefficients), self.is_intercept
         if not self.own_intercepts:
             return scores
         return np.asarray(scores[:, ~own] + scores[:, own] @ self.intercepts_follow(at)[1])
@@ -72,11 +72,8 @@ class Fit:
 
     def slope(self, shared: Vector, batch: NDArray[np.intp] | None = None) -> tuple[float, Vector]:
         """The loss and its gradient, on a batch of rows or on all."""
-        if self.family.kind == "cox":
-            at = self.derivatives(shared)
-            return at.loss, at.gradient
         sample = self.sample if batch is None else self.sample.only(batch)
-        loss, gradient = glm.slope(self.family, sample, shared)
+        loss, gradient = self.family.slope(sample, shared)
         ridge = self.l2 * len(sample) * ~self.is_intercept
         return loss + ridge @ np.square(shared) / 2, gradient + ridge * shared
 

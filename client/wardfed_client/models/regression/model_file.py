@@ -10,9 +10,10 @@ from safetensors.numpy import load_file, save
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.sweep import times
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.inference import in_original_units
-from wardfed_client.models.regression.terms import outputs_of, terms_of
+from wardfed_client.models.regression.terms import terms_of
 from wardfed_client.settings.sections import TABLE_KINDS, Data, Model
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
@@ -36,14 +37,14 @@ class SavedModel:
 
 
 def write_model(
-    folder: Path, plan: Plan, centre: Vector, sums: Blocks | None, converged: bool
+    folder: Path, plan: Design, centre: Vector, sums: Blocks | None, converged: bool
 ) -> None:
     original = in_original_units(plan, centre, plan.has_intercept)
     weight = original[:, plan.has_intercept :]
     tensors = {"weight": weight, "bias": original[:, 0]}
     if not plan.has_intercept:  # the average patient has the overall rate, or a hazard ratio of 1
         overall = plan.null_intercepts() + plan.scaling.label_mean
-        tensors["bias"] = overall - times(weight, plan.scaling.mean)
+        tensors["bias"] = overall - times(weight, np.array(plan.scaling.mean))
     hospitals: list[str] = []
     if sums is not None and plan.model.hospital_intercepts:
         is_shared, intercepts = sums["intercepts"][:, 0, 0] > 0, sums["intercepts"][:, 1]
@@ -83,7 +84,7 @@ def read_model(folder: Path) -> SavedModel:
         study = parse_settings(sections, Study, str(file))
         data, model = parse_settings(sections["data"], Data, str(file)), study.model
         tensors = load_file(folder / "model.safetensors")
-        outputs = outputs_of(data, model)
+        outputs = family_of(data, model).outputs
         names, biases = description["hospital_intercepts"], tensors.get("hospital_bias", ())
         return SavedModel(
             data,

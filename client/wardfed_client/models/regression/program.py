@@ -14,14 +14,13 @@ from wardfed_client.algorithms.tasks import pack_evenly
 from wardfed_client.contract import Census, Method, Outcome, Progress
 from wardfed_client.data.tables.rows import Mask, Rows, no_rows
 from wardfed_client.models.regression import inference
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.evaluation import (
-    Part,
+    LocalFits,
     evaluation_sums,
-    figures,
-    part_of,
+    local_fits,
     private_comparison,
-    shared_edges,
+    shared_bins,
 )
 from wardfed_client.models.regression.fits import MeanLoss
 from wardfed_client.models.regression.model_file import write_model
@@ -32,15 +31,15 @@ from wardfed_common.crypto.fixed_point import Vector
 
 @dataclass(frozen=True)
 class TableProblem:
-    plan: Plan
+    plan: Design
     hospital: str
     census: Census
     rows: Rows
     held: Mask
 
     @cached_property
-    def part(self) -> Part:
-        return part_of(self.plan, self.hospital, self.rows, self.held)
+    def part(self) -> LocalFits:
+        return local_fits(self.plan, self.hospital, self.rows, self.held)
 
     @property
     def method(self) -> Method:
@@ -60,7 +59,7 @@ class TableProblem:
             flat = sweep(symmetric(sums["hessian"])).flat
             if flat is not None:
                 raise self._newton.collinear(flat)
-        shown = shown_figures(figures(self.plan, sums), sums, self.plan.smallest_rows)
+        shown = shown_figures(self.plan.task.figures(sums), sums, self.plan.smallest_rows)
         return shown | {"held_out": float(self.plan.data.holdout > 0)}
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
@@ -73,7 +72,7 @@ class TableProblem:
             outcome,
             sums,
             inference.coefficient_table(plan, reported, sums, "inverse" in progress.notes),
-            shared_edges(plan, centre),
+            shared_bins(plan, centre).edges(len(plan.task.classes)),
             self.hospital,
             private_comparison(plan, self.part, centre),
             self._own_intercepts(progress, sums),
@@ -102,7 +101,7 @@ class TableProblem:
         return np.zeros((len(self.plan.shared_terms),) * 2)
 
     def _opened(self, progress: Progress, total: Vector) -> Blocks:
-        nobody = part_of(self.plan, "", no_rows(self.plan.data), np.zeros(0, dtype=bool))
+        nobody = local_fits(self.plan, "", no_rows(self.plan.data), np.zeros(0, dtype=bool))
         like = evaluation_sums(self.plan, nobody, self._centre(progress), self._inverse(progress))
         return unpack(total, like)
 
@@ -110,7 +109,7 @@ class TableProblem:
         self, progress: Progress, sums: Blocks | None
     ) -> list[inference.Coefficient]:
         plan, fit = self.plan, self.part.fits[0]
-        if not plan.model.hospital_intercepts or not inference.rarest_outcome(plan, fit):
+        if not plan.model.hospital_intercepts or not plan.family.rarest_outcome(fit.sample.y):
             return []
         centre = self._centre(progress)[: len(plan.shared_terms)]
         slot = inference.own_intercepts(plan, fit, centre, self._inverse(progress))

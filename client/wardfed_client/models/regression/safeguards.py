@@ -7,15 +7,10 @@ is that patient's record, and so is the difference between the two fits if one o
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.moments import mean_and_variance, two_codes
 from wardfed_client.data.tables.rows import Mask, Rows
-from wardfed_client.models.regression.summary import (
-    Grouping,
-    groupings,
-    mean_and_variance,
-    patient_counts,
-    two_codes,
-    unusual,
-)
+from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.set_up import Grouping, groupings, patient_counts, unusual
 from wardfed_client.models.regression.terms import Term
 from wardfed_client.settings.sections import Data, Model
 from wardfed_common.crypto.fixed_point import Vector
@@ -36,7 +31,7 @@ def hiding_rows(terms: tuple[Term, ...]) -> int:
 
 
 def check_counts(total: Blocks, data: Data, model: Model) -> None:
-    rows = total["rows"][0]
+    rows, family = total["rows"][0], family_of(data, model)
     if _patients(total)[0] < FEWEST_ROWS:
         raise StudyError("the hospitals together have too few rows to hide a patient")
     for grouping in groupings(data, model):
@@ -48,7 +43,7 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
                     f"too few patients have {name}, and the fit would expose their records: "
                     f"{_remedy(grouping, data)}"
                 )
-    amounts = (*data.numeric, *([data.label] if model.kind == "linear" else []))
+    amounts = (*data.numeric, *([data.label] if family.label_is_amount else []))
     for column in amounts:
         mean, variance = mean_and_variance(total, column)
         if variance <= _LEAST_VARIANCE * mean * mean or variance * rows < _LEAST_SQUARES:
@@ -65,7 +60,7 @@ def check_counts(total: Blocks, data: Data, model: Model) -> None:
                 f"{column} is the same for all but a few patients, and the fit would expose their "
                 "records: take it out of the study"
             )
-    if model.kind == "poisson" and total[f"moments {data.label}"][0] < data.smallest_count:
+    if family.label_is_count and total[f"moments {data.label}"][0] < data.smallest_count:
         raise StudyError(f"{data.label} has too few events to fit a model to")
 
 

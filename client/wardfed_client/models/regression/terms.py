@@ -41,8 +41,3 @@ def terms_of(data: Data, model: Model) -> tuple[Term, ...]:
     alone = (Term((factor,)) for group in factors.values() for factor in group)
     pairs = (Term(pair) for a, b in model.interactions for pair in product(factors[a], factors[b]))
     return (*alone, *pairs)
-
-
-def outputs_of(data: Data, model: Model) -> int:
-    """How many linear predictors a row has: one for each class but the reference, or one."""
-    return len(data.classes) - 1 if model.kind == "logistic" and data.classes else 1

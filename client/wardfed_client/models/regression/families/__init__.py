@@ -1,0 +1,22 @@
+"""A family is one file in this folder, and one line in this table."""
+
+from wardfed_client.models.regression.families.cox import Cox
+from wardfed_client.models.regression.families.family import Family
+from wardfed_client.models.regression.families.linear import Linear
+from wardfed_client.models.regression.families.logistic import Logistic
+from wardfed_client.models.regression.families.poisson import Poisson
+from wardfed_client.settings.sections import Data, Model
+from wardfed_common.errors import WardfedError
+
+FAMILIES: dict[str, type[Family]] = {
+    "linear": Linear,
+    "logistic": Logistic,
+    "poisson": Poisson,
+    "cox": Cox,
+}
+
+
+def family_of(data: Data, model: Model) -> Family:
+    if model.kind not in FAMILIES:
+        raise WardfedError(f"a regression is one of {', '.join(FAMILIES)}, not {model.kind!r}")
+    return FAMILIES[model.kind](data)

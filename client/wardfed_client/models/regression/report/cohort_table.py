@@ -5,38 +5,15 @@ from math import sqrt
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.data.tables.rows import Rows
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.summary import (
-    level_counts,
-    mean_and_variance,
-    moments,
-    two_codes,
-)
+from wardfed_client.algorithms.moments import level_counts, mean_and_variance, two_codes
+from wardfed_client.models.regression.design import Design
 from wardfed_client.results.formats import NONE, number
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.small_counts import hidden_rows, is_small, shown
 from wardfed_common.crypto.fixed_point import Vector
 
 
-def split_sums(plan: Plan, rows: Rows) -> Blocks:
-    """Sealed last, when it is known that no group is small enough to show a patient."""
-    data = plan.data
-    if data.split_by is None:
-        return {}
-    groups = [rows.columns[data.split_by] == g for g in range(len(data.levels[data.split_by]))]
-    blocks = {}
-    for column in data.used:
-        values = rows.columns[column]
-        if levels := data.levels.get(column):
-            parts = [np.bincount(values[g].astype(int), minlength=len(levels)) for g in groups]
-            blocks[f"split {column}"] = np.array(parts, dtype=float)
-        else:
-            blocks[f"split {column}"] = np.array([moments(values[group]) for group in groups])
-    return blocks
-
-
-def cohort_section(plan: Plan, sums: Blocks | None) -> Section:
+def cohort_section(plan: Design, sums: Blocks | None) -> Section:
     data, total, least = plan.data, plan.latest, plan.smallest_rows
     split = data.split_by if sums is not None else None
     sizes = level_counts(total, split) if split else np.zeros(0)
@@ -57,7 +34,7 @@ def cohort_section(plan: Plan, sums: Blocks | None) -> Section:
     return Section("Cohort", [_left_out(plan), table])
 
 
-def _left_out(plan: Plan) -> str:
+def _left_out(plan: Design) -> str:
     least, (_, _, excluded, dropped) = plan.smallest_rows, plan.latest["rows"]
     text = f"Every eligible row is used, {plan.rows:,} in all."
     if plan.data.keep:
@@ -69,7 +46,7 @@ def _left_out(plan: Plan) -> str:
 
 
 def _level_lines(
-    plan: Plan, column: str, by_group: Vector | None, sizes: Vector
+    plan: Design, column: str, by_group: Vector | None, sizes: Vector
 ) -> list[list[str]]:
     counts = level_counts(plan.latest, column)
     cells = np.zeros((len(counts), 0)) if by_group is None else by_group.T
@@ -82,7 +59,7 @@ def _level_lines(
     return lines
 
 
-def _number_line(plan: Plan, column: str, by_group: Vector | None, sizes: Vector) -> list[str]:
+def _number_line(plan: Design, column: str, by_group: Vector | None, sizes: Vector) -> list[str]:
     mean, variance = mean_and_variance(plan.latest, column)
     parts = []
     if by_group is not None:
@@ -93,7 +70,7 @@ def _number_line(plan: Plan, column: str, by_group: Vector | None, sizes: Vector
     return [column, _mean(mean, variance, plan.rows), *parts]
 
 
-def _shows_a_small_count(plan: Plan, column: str, by_group: Vector, sizes: Vector) -> bool:
+def _shows_a_small_count(plan: Design, column: str, by_group: Vector, sizes: Vector) -> bool:
     """The mean of a group's events, or of two codes such as 0 and 1, is a count in disguise."""
     counts = [two_codes(sums, size) for sums, size in zip(by_group, sizes, strict=True)]
     if plan.model.kind == "poisson" and column == plan.data.label:

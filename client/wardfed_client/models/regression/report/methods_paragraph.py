@@ -3,10 +3,10 @@
 from importlib.metadata import version
 
 from wardfed_client.contract import Outcome
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression.design import Design
 
 
-def methods_paragraph(plan: Plan, outcome: Outcome) -> str:
+def methods_paragraph(plan: Design, outcome: Outcome) -> str:
     sentences = [_model(plan), *_rows(plan), _training(plan, outcome), _errors(plan)]
     if plan.data.holdout:
         sentences.append(
@@ -18,7 +18,7 @@ def methods_paragraph(plan: Plan, outcome: Outcome) -> str:
     return " ".join(sentences)
 
 
-def _model(plan: Plan) -> str:
+def _model(plan: Design) -> str:
     data, model = plan.data, plan.model
     reference, *others = data.classes or ("",)
     exposure = f", with log({data.exposure}) as an offset," if data.exposure else ""
@@ -43,7 +43,7 @@ def _model(plan: Plan) -> str:
     return text
 
 
-def _rows(plan: Plan) -> list[str]:
+def _rows(plan: Design) -> list[str]:
     tests = [
         f"{condition.column} {test.replace('_', ' ')} "
         + (", ".join(bound) if isinstance(bound, tuple) else f"{bound:.15g}")
@@ -56,7 +56,7 @@ def _rows(plan: Plan) -> list[str]:
     return sentences
 
 
-def _training(plan: Plan, outcome: Outcome) -> str:
+def _training(plan: Design, outcome: Outcome) -> str:
     training = plan.study.training
     how = "FedPD with each hospital's own curvature, which is Newton's method on the pooled rows"
     if training.by_gradient:
@@ -70,7 +70,7 @@ def _training(plan: Plan, outcome: Outcome) -> str:
     )
 
 
-def _errors(plan: Plan) -> str:
+def _errors(plan: Design) -> str:
     if plan.is_clustered:
         return (
             "Standard errors are clustered by hospital, with 95% intervals and two-sided p-values "

@@ -10,8 +10,7 @@ import polars as pl
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.contract import Outcome
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.evaluation import figures
+from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.models.regression.report.cohort_table import cohort_section
 from wardfed_client.models.regression.report.methods_paragraph import methods_paragraph
@@ -31,7 +30,7 @@ _TITLES = {"linear": "Linear", "logistic": "Logistic", "poisson": "Poisson", "co
 
 @dataclass(frozen=True)
 class Findings:
-    plan: Plan
+    plan: Design
     outcome: Outcome
     sums: Blocks | None
     coefficients: Sequence[Coefficient]
@@ -46,7 +45,7 @@ def write_report(folder: Path, findings: Findings) -> None:
     sections = [cohort_section(plan, sums), _coefficient_section(findings)]
     if sums is not None:
         classes = [*plan.data.levels[plan.data.label]] if "confusion" in sums else []
-        found, is_held_out = figures(plan, sums), plan.data.holdout > 0
+        found, is_held_out = plan.task.figures(sums), plan.data.holdout > 0
         sections.append(
             performance_section(
                 found, sums, plan.smallest_rows, is_held_out, "rows", classes, findings.edges
@@ -70,7 +69,7 @@ def write_report(folder: Path, findings: Findings) -> None:
     (folder / "coefficients.csv").write_text(as_csv(_coefficient_frame(findings)), "utf-8")
 
 
-def _contrast(plan: Plan) -> str:
+def _contrast(plan: Design) -> str:
     """Which class is set against which: listed the other way round, every ratio is inverted."""
     if not plan.data.classes:
         return ""
@@ -99,7 +98,7 @@ def _warnings(findings: Findings) -> list[str]:
     return warnings
 
 
-def _effect(plan: Plan, coefficient: Coefficient) -> Estimate:
+def _effect(plan: Design, coefficient: Coefficient) -> Estimate:
     values, is_ratio = np.array([coefficient.estimate, *coefficient.interval]), _has_ratios(plan)
     with np.errstate(over="ignore"):
         value, low, high = np.exp(values) if is_ratio else values
@@ -108,7 +107,7 @@ def _effect(plan: Plan, coefficient: Coefficient) -> Estimate:
     return Estimate(name, value, low, high, with_interval(value, low, high, float(is_ratio)))
 
 
-def _has_ratios(plan: Plan) -> bool:
+def _has_ratios(plan: Design) -> bool:
     return plan.model.kind in RATIOS
 
 
@@ -132,7 +131,7 @@ def _coefficient_frame(findings: Findings) -> pl.DataFrame:
     return pl.DataFrame(lines).fill_nan(None)
 
 
-def _coefficient_table(plan: Plan, coefficients: Sequence[Coefficient], note: str = "") -> Table:
+def _coefficient_table(plan: Design, coefficients: Sequence[Coefficient], note: str = "") -> Table:
     lines = []
     for row in coefficients:
         effect = _effect(plan, row)

@@ -4,8 +4,8 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, symmetric
 from wardfed_client.algorithms.sweep import sweep
-from wardfed_client.models.regression import survival
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.families import survival
 from wardfed_client.results.formats import NONE, number, p_value
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.plots import Curve, Plot, line_chart, linear_axis
@@ -13,9 +13,10 @@ from wardfed_client.results.small_counts import safe_cuts
 from wardfed_common.crypto.fixed_point import Vector
 
 
-def survival_section(plan: Plan, sums: Blocks) -> Section:
-    least, times = plan.smallest_rows, np.concatenate([[0.0], survival.time_grid(plan)])
-    names, curves, columns = survival.group_names(plan), [], []
+def survival_section(plan: Design, sums: Blocks) -> Section:
+    least = plan.smallest_rows
+    times = np.concatenate([[0.0], survival.time_grid(plan.data, plan.first, least)])
+    names, curves, columns = survival.group_names(plan.data), [], []
     for name, exits in zip(names, sums["exits"], strict=True):
         estimate, at_risk = survival.kaplan_meier(exits)
         cuts = [cut for cut in _cuts(exits, plan, sums, name) if cut == 0 or at_risk[cut - 1]]
@@ -44,11 +45,11 @@ def survival_section(plan: Plan, sums: Blocks) -> Section:
     return Section("Survival", parts)
 
 
-def _cuts(exits: Vector, plan: Plan, sums: Blocks, name: str) -> list[int]:
+def _cuts(exits: Vector, plan: Design, sums: Blocks, name: str) -> list[int]:
     """Events after the grid count too: the cohort table's total would give a few of them away."""
     data = plan.data
     if data.split_by in data.categorical:
-        events = sums[f"split {data.label}"][survival.group_names(plan).index(name), 1]
+        events = sums[f"split {data.label}"][survival.group_names(plan.data).index(name), 1]
     else:
         events = sums["event times"][0]
     late = events - exits[1].sum()
@@ -57,8 +58,9 @@ def _cuts(exits: Vector, plan: Plan, sums: Blocks, name: str) -> list[int]:
     return safe_cuts(exits, plan.smallest_rows)[:-1]
 
 
-def _proportional_hazards(plan: Plan, sums: Blocks) -> list[Table]:
-    tests = survival.proportional_hazards(plan, sums, sweep(symmetric(sums["hessian"])).inverse)
+def _proportional_hazards(plan: Design, sums: Blocks) -> list[Table]:
+    terms = [term.name for term in plan.terms]
+    tests = survival.proportional_hazards(terms, sums, sweep(symmetric(sums["hessian"])).inverse)
     lines = [[t.name, number(t.statistic), str(t.degrees), p_value(t.p_value)] for t in tests]
     note = (
         "Grambsch and Therneau's test of scaled Schoenfeld residuals against time. A small p-value "

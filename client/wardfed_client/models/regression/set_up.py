@@ -12,8 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.moments import (
+    Scaling,
+    level_counts,
+    mean_and_variance,
+    moments,
+    scaling_of,
+)
 from wardfed_client.data import repeats
 from wardfed_client.data.tables.rows import Columns, Mask, Rows
+from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.terms import Factor, Term
 from wardfed_client.settings.sections import Data, Model
 from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
@@ -32,16 +40,6 @@ class Grouping:
     def groups(self, columns: Columns) -> NDArray[np.intp]:
         places = tuple(columns[column].astype(np.intp) for column in self.columns)
         return np.ravel_multi_index(places, self.shape)
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Fixed by the study's first set-up sum."""
-
-    mean: Vector
-    deviation: Vector
-    label_mean: float = 0.0
-    label_deviation: float = 1.0
 
 
 def groupings(data: Data, model: Model) -> Iterator[Grouping]:
@@ -113,32 +111,6 @@ def unusual(rows: Rows, column: str) -> tuple[Mask, Mask]:
     return rows.columns[column] != 0, rows.columns[column] != 1
 
 
-def moments(values: Vector) -> Vector:
-    return np.array([values.sum(), np.square(values).sum()])
-
-
-def two_codes(sums: Vector, rows: float) -> Vector:
-    """From a column's `moments`, how many rows have each of two neighbouring whole numbers.
-
-    Those may be levels in disguise, such as 1 and 2. Empty if the column has any other value.
-    """
-    total, squares = sums
-    low = np.floor(total / rows)
-    upper = total - low * rows
-    # The sum of (x − low)(x − low − 1), which no whole number makes negative.
-    is_coded = upper % 1 == 0 and squares == (2 * low + 1) * total - low * (low + 1) * rows
-    return np.array([rows - upper, upper] if is_coded else [])
-
-
-def level_counts(total: Blocks, column: str) -> Vector:
-    return np.asarray(total[f"levels {column}"][0])
-
-
-def mean_and_variance(total: Blocks, column: str) -> tuple[float, float]:
-    mean, square = total[f"moments {column}"] / total["rows"][0]
-    return mean, max(0.0, square - mean * mean)
-
-
 def scaling(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) -> Scaling:
     """An interaction is scaled as if its two columns were independent."""
 
@@ -155,7 +127,6 @@ def scaling(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) ->
             m, v = m * n, v * w + v * n * n + w * m * m
         means.append(m)
         variances.append(v)
-    if model.kind != "linear":
-        return Scaling(np.array(means), np.sqrt(variances))
-    mean, variance = mean_and_variance(total, data.label)
-    return Scaling(np.array(means), np.sqrt(variances), mean, float(np.sqrt(variance)))
+    is_amount = family_of(data, model).label_is_amount
+    mean, variance = mean_and_variance(total, data.label) if is_amount else (0.0, 1.0)
+    return scaling_of(np.array([*means, mean]), np.sqrt([*variances, variance]))

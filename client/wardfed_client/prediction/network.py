@@ -8,6 +8,7 @@ import polars as pl
 import torch
 from scipy.special import softmax
 
+from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.data.examples.cache import scan
 from wardfed_client.data.examples.prepare import check_spread
 from wardfed_client.data.examples.reading import Purpose, labelled, read_examples
@@ -53,17 +54,17 @@ def predict_network(
 
 def evaluate_network(
     folder: Path, data: Path, columns: Path | None, study: Path | None, bins: int
-) -> tuple[dict[str, float], tuple[str, ...], list[list[int]]]:
-    """The figures, the classes and the confusion matrix."""
+) -> tuple[dict[str, float], tuple[str, ...], Blocks]:
+    """The figures, the classes and the sums."""
     with seeded(0):
         applied = apply(folder, data, columns, study, "evaluate")
         network, description = applied.network, applied.description
         if not (network.classes or description.form):
             loss = scoring.loss_and_accuracy(network, network.training)[0]
-            return {"loss": loss, "evaluated_rows": applied.count}, (), []
+            return {"loss": loss, "evaluated_rows": applied.count}, (), {}
         sums = scoring.score_sums(network, network.training, bins)
-    confusion = sums["confusion"].astype(int).tolist() if network.classes else []
-    return scoring.figures_of(sums, description.scaling.label_deviation), network.classes, confusion
+    task = scoring.task_of(network.classes, description.scaling.label_deviation)
+    return task.figures(sums), task.classes, sums
 
 
 def apply(

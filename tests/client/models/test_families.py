@@ -1,0 +1,34 @@
+"""What every family must keep to, whichever it is."""
+
+import numpy as np
+import pytest
+
+from table_studies import OUTCOMES, patient_study
+from wardfed_client.models.regression.families import FAMILIES, family_of
+from wardfed_client.models.regression.families.family import Sample
+from wardfed_client.settings.sections import TABLE_KINDS, Model
+from wardfed_common.errors import WardfedError
+
+
+def test_an_unknown_family_is_an_error():
+    with pytest.raises(WardfedError, match="one of linear, .*, not 'probit'"):
+        family_of(patient_study().data, Model(kind="probit"))
+
+
+def test_the_settings_and_these_tests_know_every_family():
+    assert set(FAMILIES) == set(TABLE_KINDS) <= set(OUTCOMES)
+
+
+@pytest.mark.parametrize("outcome", OUTCOMES)
+def test_derivatives_are_those_of_the_loss(outcome):
+    study, draws = patient_study(outcome), np.random.default_rng(0)
+    family = family_of(study.data, study.model)
+    y = draws.integers(0, len(family.classes) or 5, 40).astype(float)
+    sample = Sample(draws.normal(size=(40, 3)), y, np.repeat([5.0, 3.0, 2.0, 0.5], 10))
+    here = draws.normal(0, 0.3, 3 * family.outputs)
+    at, steps = family.derivatives(sample, here), 1e-6 * np.eye(len(here))
+    pairs = [(family.slope(sample, here + h), family.slope(sample, here - h)) for h in steps]
+    for place, exact in enumerate([at.gradient, at.hessian]):
+        differences = [(ahead[place] - behind[place]) / 2e-6 for ahead, behind in pairs]
+        np.testing.assert_allclose(differences, exact, atol=1e-6)
+    np.testing.assert_allclose(family.row_scores(sample, here).sum(axis=0), at.gradient)

@@ -11,7 +11,7 @@ from wardfed_common.errors import WardfedError
 
 
 def test_an_unknown_family_is_an_error():
-    with pytest.raises(WardfedError, match="one of linear, .*, not 'probit'"):
+    with pytest.raises(WardfedError, match=r"one of linear, .*, not 'probit'"):
         family_of(patient_study().data, Model(kind="probit"))
 
 

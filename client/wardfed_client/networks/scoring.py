@@ -80,7 +80,7 @@ def score_sums(network: Network, indices: Indices, bins: int) -> Blocks:
 
 
 def figures_of(sums: Blocks, classes: tuple[str, ...], label_deviation: float) -> dict[str, float]:
-    """None for a factory's network without classes, of which only the loss is summed."""
+    """Empty for a factory's network without classes, of which only the loss is summed."""
     return task_of(classes, label_deviation).figures(sums) if set(sums) - {"losses"} else {}
 
 

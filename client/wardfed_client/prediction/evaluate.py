@@ -32,10 +32,10 @@ def evaluate(
             figures, classes, sums = evaluate_network(model_dir, data, columns, study, BINS)
     else:
         figures, classes, sums = _evaluate_table(model_dir, data, columns, hospital)
-    counts = (
-        {"classes": classes, "confusion": sums["confusion"].astype(int).tolist()} if classes else {}
-    )
-    return figures | {"evaluated_rows": round(figures["evaluated_rows"])} | counts
+    found = figures | {"evaluated_rows": round(figures["evaluated_rows"])}
+    if not classes:
+        return found
+    return found | {"classes": classes, "confusion": sums["confusion"].astype(int).tolist()}
 
 
 def _evaluate_table(

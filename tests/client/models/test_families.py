@@ -1,11 +1,13 @@
 """What every family must keep to, whichever it is."""
 
 import numpy as np
+import polars as pl
 import pytest
 
-from table_studies import OUTCOMES, patient_study
+from table_studies import OUTCOMES, patient_study, patients, run_study
 from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.families.family import Sample
+from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.settings.sections import TABLE_KINDS, Model
 from wardfed_common.errors import WardfedError
 
@@ -32,3 +34,11 @@ def test_derivatives_are_those_of_the_loss(outcome):
         differences = [(ahead[place] - behind[place]) / 2e-6 for ahead, behind in pairs]
         np.testing.assert_allclose(differences, exact, atol=1e-6)
     np.testing.assert_allclose(family.row_scores(sample, here).sum(axis=0), at.gradient)
+
+
+def test_evaluate_ties_the_times_that_a_study_ties(tmp_path):
+    frames = patients()
+    model = run_study(tmp_path, frames, patient_study("cox")).save() / "model"
+    rounding = 1e-12 * np.random.default_rng(0).random(len(frames["h00"]))
+    frames["h00"].with_columns(pl.col("months") + rounding).write_csv(tmp_path / "rounded.csv")
+    assert evaluate(model, tmp_path / "rounded.csv") == evaluate(model, tmp_path / "h00.csv")

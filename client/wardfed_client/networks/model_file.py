@@ -5,9 +5,9 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import nn
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.contract import Outcome, Provenance
 from wardfed_client.data.examples.form import Form
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.networks.architectures import saved_architecture
 from wardfed_client.networks.network import Gives, Network
 from wardfed_client.networks.weights import state_of

@@ -36,7 +36,9 @@ def run(
         ):
             if not progress.repeat:
                 rounds += 1
-                owns = [m.step(o, progress.centre, rounds) for m, o in zip(methods, owns, strict=True)]
+                owns = [
+                    m.step(o, progress.centre, rounds) for m, o in zip(methods, owns, strict=True)
+                ]
             parts = [m.candidate(own, progress) for m, own in zip(methods, owns, strict=True)]
             summed = Values(sum(part.wide for part in parts), sum(part.narrow for part in parts))
             progress = methods[0].absorb(progress.notes, summed, all_fresh=True)

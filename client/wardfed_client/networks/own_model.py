@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.training import trained
 from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.data.examples.prepare import Scaling

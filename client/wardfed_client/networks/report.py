@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.moments import Scaling
+from wardfed_client.algorithms.tasks import Bins
 from wardfed_client.data.examples.form import Form
-from wardfed_client.data.examples.prepare import Scaling, can_augment
+from wardfed_client.data.examples.prepare import can_augment
 from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import local_round, scoring
 from wardfed_client.networks.local_round import Local
@@ -70,9 +72,9 @@ def write_report(folder: Path, findings: Findings) -> None:
 
 def _performance(findings: Findings, sums: Blocks) -> list[Section]:
     classes, least, (_, rows, loss) = findings.local.network.classes, findings.least, sums["losses"]
-    found = scoring.figures_of(sums, findings.scaling.label_deviation)
+    found = scoring.figures_of(sums, classes, findings.scaling.label_deviation)
     found = found or {"loss": loss / rows, "evaluated_rows": rows}
-    edges = scoring.edges_for(len(classes), sums["histogram"].shape[2]) if classes else np.zeros(0)
+    edges = Bins(sums["histogram"].shape[2]).edges(len(classes)) if classes else np.zeros(0)
     is_held_out = findings.totals.held_rows > 0
     sections = [exact_performance(found, sums, least, is_held_out, "examples", classes, edges)]
     if classes and not is_small(rows, least):

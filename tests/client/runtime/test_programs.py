@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import pytest
 import safetensors.numpy
+from wardfed_client.models.table import Table
 
 from harness import ROOT
 from private_studies import totals_seen, world_of
 from wardfed_client.algorithms.gradient_method import GradientMethod
-from wardfed_client.models.table import Table
 from wardfed_client.program import Result, Rounds, Sum, unless_ended
 from wardfed_client.runtime.replay import Replay
 from wardfed_client.settings.kinds import KINDS, Kind

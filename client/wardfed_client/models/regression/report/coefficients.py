@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.models.regression.design import Plan
+from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.inference import Coefficient
-from wardfed_client.results.figures.forest import Estimate, forest_plot
+from wardfed_client.results.figures.forest import Estimate, forest_plots
 from wardfed_client.results.formats import number, p_value, with_interval
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.spreadsheet import as_csv
@@ -18,7 +18,7 @@ RATIOS = {"logistic": "Odds ratio", "poisson": "Rate ratio", "cox": "Hazard rati
 
 
 def write_coefficients(
-    folder: Path, plan: Plan, coefficients: Sequence[Coefficient], converged: bool
+    folder: Path, plan: Design, coefficients: Sequence[Coefficient], converged: bool
 ) -> None:
     """A private study has no standard errors and no test of convergence, so it lacks those."""
     ratio, lines = RATIOS.get(plan.model.kind, "").lower().replace(" ", "_"), []
@@ -43,7 +43,7 @@ def write_coefficients(
     (folder / "coefficients.csv").write_text(as_csv(frame), "utf-8")
 
 
-def coefficient_section(plan: Plan, coefficients: Sequence[Coefficient]) -> Section:
+def coefficient_section(plan: Design, coefficients: Sequence[Coefficient]) -> Section:
     note = f"{contrast(plan)} The same table is in coefficients.csv, unrounded.".strip()
     if plan.study.privacy:
         note += (
@@ -68,11 +68,11 @@ def coefficient_section(plan: Plan, coefficients: Sequence[Coefficient]) -> Sect
             "reference level."
         )
     effects = [_effect(plan, row) for row in coefficients if not row.is_intercept]
-    forest = forest_plot(caption, f"{title} (95% CI)", effects, plan.model.kind in RATIOS)
-    return Section("Coefficients", [forest, as_table(plan, coefficients, note)])
+    forest = forest_plots(caption, f"{title} (95% CI)", effects, plan.model.kind in RATIOS)
+    return Section("Coefficients", [*forest, as_table(plan, coefficients, note)])
 
 
-def as_table(plan: Plan, coefficients: Sequence[Coefficient], note: str = "") -> Table:
+def as_table(plan: Design, coefficients: Sequence[Coefficient], note: str = "") -> Table:
     ratio = RATIOS.get(plan.model.kind)
     effects = [_effect(plan, row) for row in coefficients]
     pairs = zip(coefficients, effects, strict=True)
@@ -90,7 +90,7 @@ def as_table(plan: Plan, coefficients: Sequence[Coefficient], note: str = "") ->
     return Table([*columns], [*zip(*columns.values(), strict=True)], note)
 
 
-def contrast(plan: Plan) -> str:
+def contrast(plan: Design) -> str:
     """Which class is set against which: listed the other way round, every ratio is inverted."""
     if not plan.data.classes:
         return ""
@@ -100,7 +100,7 @@ def contrast(plan: Plan) -> str:
     return f"Odds of {', and of '.join(others)}{', each' * (len(others) > 1)} against {reference}."
 
 
-def _effect(plan: Plan, coefficient: Coefficient) -> Estimate:
+def _effect(plan: Design, coefficient: Coefficient) -> Estimate:
     values, is_ratio = (
         np.array([coefficient.estimate, *coefficient.interval]),
         plan.model.kind in RATIOS,

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.models.regression.design import Plan
-from wardfed_client.models.regression.evaluation import figures
+from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.models.regression.report.coefficients import (
     as_table,
@@ -29,7 +28,7 @@ _TITLES = {"linear": "Linear", "logistic": "Logistic", "poisson": "Poisson", "co
 
 @dataclass(frozen=True)
 class Findings:
-    plan: Plan
+    plan: Design
     outcome: Outcome
     sums: Blocks | None
     coefficients: Sequence[Coefficient]
@@ -44,7 +43,7 @@ def write_report(folder: Path, findings: Findings) -> None:
     sections = [cohort_section(plan, sums), coefficient_section(plan, findings.coefficients)]
     if sums is not None:
         classes = [*plan.data.levels[plan.data.label]] if "confusion" in sums else []
-        found, is_held_out = figures(plan, sums), plan.data.holdout > 0
+        found, is_held_out = plan.task.figures(sums), plan.data.holdout > 0
         sections.append(
             exact_performance(
                 found, sums, plan.smallest_rows, is_held_out, "rows", classes, findings.edges

@@ -6,9 +6,9 @@ import socket
 import numpy as np
 import pytest
 from PIL import Image
-from test_rogue_child import Rogue
 
 from harness import FLAT, quadratic, wardfed, write_federation, write_study
+from rogue_child import Rogue
 from table_studies import cohort_of, patient_study, patients, study_of, write_tables
 from wardfed_client.contract import Site
 from wardfed_client.data.examples import pictures, reading

@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 import pytest
-from test_example_reading import write_dicom, write_png, write_record
 
+from example_files import write_dicom, write_png, write_record
 from harness import shared
 from network_studies import TWO, cohort_of, pictures, saved, write_study
 from wardfed_common.errors import WardfedError

@@ -3,17 +3,15 @@
 import shutil
 import struct
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pydicom
 import pytest
 import torch
-import wfdb
 from PIL import Image
-from pydicom.dataset import Dataset, FileMetaDataset
 
+from example_files import PICTURE, SAMPLES, item, read, write_dicom, write_png, write_record
 from harness import shared
 from network_studies import CNN, MLP, TWO, cohort_of, pictures, saved, waves, write_study
 from wardfed_client.data.examples import arrays, cache
@@ -22,41 +20,6 @@ from wardfed_client.data.examples.pictures import read_picture
 from wardfed_client.data.examples.prepare import sized
 from wardfed_client.settings.sections import Data
 from wardfed_common.errors import WardfedError
-
-SAMPLES = Path(pydicom.data.__file__).parent / "test_files"
-PICTURE = np.arange(12 * 16, dtype=np.uint8).reshape(12, 16)
-
-
-def write_dicom(path, stored, meaning="MONOCHROME2", bits=None, **tags):
-    file = Dataset()
-    file.file_meta = FileMetaDataset()
-    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    file.set_pixel_data(stored, meaning, bits or 8 * stored.itemsize)
-    file.update(tags)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file.save_as(path, enforce_file_format=True)
-    return path
-
-
-def write_png(path, pixels):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
-    return path
-
-
-def write_record(folder, name, millivolts, leads, rate=100, unit="mV"):
-    folder.mkdir(exist_ok=True)
-    values, count = millivolts.T * (1000 if unit == "uV" else 1), len(leads)
-    wfdb.wrsamp(
-        name, rate, [unit] * count, leads, values, fmt=["16"] * count, write_dir=str(folder)
-    )
-
-
-def read(tmp_path, path, data=TWO, columns=None, model=CNN):
-    """A hospital's examples at the network's size, and their labels."""
-    cohort = cohort_of(write_study(tmp_path / "study", data, model), path, columns=columns)
-    found = cohort.found.store
-    return found.take(cohort.used).numpy(), found.examples.labels[cohort.used]
 
 
 def test_one_picture_is_the_same_in_every_depth_and_polarity(tmp_path):
@@ -106,12 +69,6 @@ def test_a_tiff_of_either_polarity_or_turned_is_the_same_picture(tmp_path):
         for file in (turned, inverted):
             found = read_picture(file).values[0]
             np.testing.assert_allclose(found, PICTURE, atol=1e-4, err_msg=f"{depth} {file.name}")
-
-
-def item(**tags):
-    file = Dataset()
-    file.update(tags)
-    return [file]
 
 
 def test_dicom_keeps_its_scale_wherever_the_header_puts_it(tmp_path):

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pydicom
 import pytest
-from test_example_reading import PICTURE, SAMPLES, read, write_dicom, write_png
 
+from example_files import PICTURE, SAMPLES, read, write_dicom, write_png
 from harness import shared
 from network_studies import TWO, cohort_of, pictures, saved, write_study
 from wardfed_client.data.examples.listing import locate

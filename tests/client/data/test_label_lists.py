@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 import xlsxwriter
-from test_example_reading import read, write_png
 
+from example_files import read, write_png
 from network_studies import TWO, pictures, saved, waves
 from wardfed_client.data.examples.reading import read_examples
 from wardfed_client.settings.sections import Data

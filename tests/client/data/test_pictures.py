@@ -11,8 +11,8 @@ from PIL import Image
 from pydicom import uid
 from pydicom.encaps import encapsulate
 from pydicom.pixels.processing import apply_windowing
-from test_example_reading import PICTURE, SAMPLES, item, write_dicom, write_png
 
+from example_files import PICTURE, SAMPLES, item, write_dicom, write_png
 from harness import shared
 from network_studies import TWO, hospitals, pictures, run, saved, write_study
 from wardfed_client.data.examples.format_1 import picture_reader

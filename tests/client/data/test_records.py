@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from test_example_reading import read
 
+from example_files import read
 from harness import shared
 from network_studies import TWO, cohort_of, hospitals, run, saved, waves, write_study
 from wardfed_client.data.examples.listing import locate

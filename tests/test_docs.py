@@ -7,6 +7,7 @@ import shutil
 import sys
 import tomllib
 from pathlib import Path
+from typing import get_args, get_origin
 
 import numpy as np
 import pytest
@@ -14,14 +15,24 @@ import safetensors.numpy
 import typer
 
 from harness import FLAT, ROOT, wardfed, write_federation
+from wardfed_client.data.tables.own_names import OwnNames
+from wardfed_client.runtime.policy import Policy
 from wardfed_client.settings.study import Study
-from wardfed_common.config import parse_settings
-from wardfed_common.study import Training, Waiting
+from wardfed_common.config import Settings, parse_settings
 from wardfed_deploy import cli
 from wardfed_deploy.kits.federation import Federation
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+HOMES = {  # the pages of the sections that are not in the reference
+    "Data": ["tables", "files", "checks", "images-and-signals", "networks"],
+    "Condition": ["tables"],
+    "Model": ["tables", "networks"],
+    "Privacy": ["privacy"],
+    "Policy": ["privacy"],
+    "OwnNames": ["files"],
+}
 
 
 def blocks(page, language):
@@ -69,10 +80,32 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_reference_has_every_setting():
-    text = (ROOT / "docs/reference.md").read_text()
-    for name in (*Study.model_fields, *Training.model_fields, *Waiting.model_fields):
-        assert f"`{name}`" in text or f"`[{name}]`" in text
+def sections_in(kind):
+    """The settings classes in a type, however deep."""
+    is_section = get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Settings)
+    inner = (
+        [each.annotation for each in kind.model_fields.values()] if is_section else get_args(kind)
+    )
+    return ({kind} if is_section else set()).union(*map(sections_in, inner))
+
+
+@pytest.mark.parametrize(
+    "section",
+    sorted(sections_in(Study | Federation | Policy | OwnNames), key=str),
+    ids=lambda section: section.__name__,
+)
+def test_the_manual_has_every_setting(section):
+    """As code in a sentence or a table, or as a key in an example, on the section's own pages."""
+    pages = [ROOT / "docs" / f"{name}.md" for name in HOMES.get(section.__name__, ["reference"])]
+    text = "".join(page.read_text() for page in pages)
+    examples = "".join(block for page in pages for block in blocks(page, "toml"))
+    absent = [
+        name
+        for name in section.model_fields
+        if not re.search(rf"`(\[|\w+\.)?{name}(\]?`| = )", text)
+        and not re.search(rf"(^|[{{,] ){name} = |^\[{name}[].]", examples, re.MULTILINE)
+    ]
+    assert absent == []
 
 
 def test_security_md_names_real_tests_and_all_that_touches_a_key():
@@ -90,9 +123,8 @@ def test_a_new_model_touches_only_the_client(tmp_path):
     client = shutil.copytree(ROOT / "client/wardfed_client", tmp_path / "source/wardfed_client")
     (client / "median.py").write_text(*blocks(ROOT / "docs/architecture.md", "python"))
     entry = re.search(r'`("median": .*?)`', (ROOT / "docs/architecture.md").read_text())[1]
-    (client / "kinds.py").write_text(
-        (client / "kinds.py").read_text().replace("\nKINDS = {", f"\nKINDS = {{{entry},")
-    )
+    kinds = client / "models/kinds.py"
+    kinds.write_text(kinds.read_text().replace("\nKINDS = {", f"\nKINDS = {{{entry},"))
     stays = np.random.default_rng(0).gamma(2, 2, (3, 201)) + np.arange(3)[:, None]
     for name, days in zip("abc", stays, strict=True):
         np.savetxt(tmp_path / f"{name}.csv", days, header="days", comments="")

@@ -1,7 +1,12 @@
 """Provisioning, renewal, and the files that go with a kit."""
 
+import os
+import re
 import shutil
 import tomllib
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -120,10 +125,11 @@ def assert_confined(service):
     assert service["read_only"]
     assert service["cap_drop"] == ["ALL"]
     assert service["security_opt"] == ["no-new-privileges:true"]
-    if service["user"] == "0:0":  # the step that hands a kit over
+    if "wardfed_deploy.handover" in str(service.get("entrypoint")):  # the one step that is root
         assert (service["network_mode"], service["cap_add"]) == ("none", ["CHOWN", "DAC_OVERRIDE"])
     else:
-        assert "10001" in service["user"] or not service["user"].startswith("0")
+        user = re.sub(r"^\$\{WARDFED_USER:-(.*)\}$", r"\1", service["user"])
+        assert re.fullmatch(r"[1-9]\d*:\d+", user), "a number, as a name may be root's, and not 0"
         assert "cap_add" not in service
         for mount in service.get("volumes", []):
             assert (
@@ -173,6 +179,32 @@ def test_each_kits_compose_file_and_launch_are_confined_alike(kits, tmp_path):
     assert not any(
         each.startswith(f"{tmp_path}:") for each in node["volumes"]
     )  # it holds every kit
+
+
+@pytest.mark.parametrize(
+    ("launcher", "datas_owner", "user"),
+    [(1000, 2000, "1000:1001"), (0, 2000, "2000:2001"), (0, 0, "10001:10001")],
+)
+def test_a_node_that_root_launches_is_not_root(
+    kits, tmp_path, monkeypatch, launcher, datas_owner, user
+):
+    class Data(type(tmp_path)):
+        def stat(self, **options):
+            return SimpleNamespace(st_uid=datas_owner, st_gid=datas_owner and datas_owner + 1)
+
+    monkeypatch.setattr(os, "getuid", lambda: launcher)
+    monkeypatch.setattr(os, "getgid", lambda: launcher and launcher + 1)
+    study, kit = write_study(tmp_path / "study.toml"), read_kit(kits.folder / "a")
+    handover, node = services_of(Launch(kit, tmp_path / "state", study, Data(tmp_path, "a.json")))
+    assert node["user"] == handover["entrypoint"][-1] == user
+
+
+def test_every_module_that_a_container_starts_is_there(kits):
+    files = [ROOT / "docker-compose.yml", *kits.folder.rglob("compose.yml")]
+    modules = {name for file in files for name in re.findall(r"wardfed_[\w.]+", file.read_text())}
+    assert len(modules) == 2
+    for module in modules:
+        assert 'if __name__ == "__main__":' in Path(find_spec(module).origin).read_text()
 
 
 def test_the_image_pins_every_dependency():

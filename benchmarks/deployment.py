@@ -53,9 +53,7 @@ def link_bytes(process):
 
 def snapshot():
     cpu, memory = defaultdict(float), defaultdict(float)
-    nodes = [
-        each for each in psutil.Process().children() if "simulated_node" in str(each.cmdline())
-    ]
+    nodes = [each for each in psutil.Process().children() if "in_simulation" in str(each.cmdline())]
     for node in nodes:
         cpu[role_of(node)] += sum(node.cpu_times()[:2])
         memory[role_of(node)] = max(memory[role_of(node)], peak_megabytes(node.pid))

@@ -1,4 +1,4 @@
-"""A protobuf body with its bulk data, which stays on disk. Parcels are what is sent and stored."""
+"""What is sent and stored: a protobuf body with its bulk data, which stays on disk."""
 
 import hashlib
 import os

@@ -30,7 +30,7 @@ from wardfed_common.protocol.tree import Wakeup
 from wardfed_common.storage import store
 from wardfed_common.storage.state_folder import occupied
 from wardfed_common.wire_pb2 import FINISH, Hello, Request, Roll, ServerState, Status, Terms
-from wardfed_local_server.leaving import Found, Scene, may_exit
+from wardfed_local_server.exit_rule import Found, Scene, may_exit
 from wardfed_local_server.strategy import Relay
 
 ROLL_PERIOD = 0.1  # seconds between reports of who stands where, for each ten nodes
@@ -119,13 +119,10 @@ class _LocalServer:
                 yield self._confirmations(request, payload)
             else:
                 if not is_sent:
-                    totals, config = (
-                        flower.to_arrays(payload),
-                        ConfigRecord({"request": payload.body}),
-                    )
-                    relay.fanout.push(
-                        relay.configure_train(request.round, totals, config, self._grid)
-                    )
+                    totals = flower.to_arrays(payload)
+                    config = ConfigRecord({"request": payload.body})
+                    messages = relay.configure_train(request.round, totals, config, self._grid)
+                    relay.fanout.push(messages)
                     is_sent = True
                 total, _ = relay.aggregate_train(request.round, relay.fanout.pull())
                 yield None if total is None else flower.from_arrays(total)

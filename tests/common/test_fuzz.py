@@ -5,6 +5,7 @@ import tracemalloc
 from contextlib import contextmanager, suppress
 
 import pytest
+from flwr.app import ConfigRecord
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,7 +48,7 @@ def within_memory():
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    """A finished study, with one round's ask and the hospitals' answers to it."""
+    """A finished study, with one round's request and the hospitals' answers to it."""
     folder = tmp_path_factory.mktemp("fuzz")
     data = write_data(folder / "data", {name: quadratic(name) for name in "abc"})
     with pytest.MonkeyPatch.context() as patch:
@@ -85,7 +86,8 @@ def test_a_childs_answer(world, changes, in_the_body):
     for name in "abc":
         request.members.add(name=name, awaited=True)
     relay = Relay(world, read_kit(world.folder / "kits/server"), world.folder)
-    relay.configure_train(0, flower.to_arrays(Payload(request.SerializeToString())), None, world)
+    config = ConfigRecord({"request": request.SerializeToString()})
+    relay.configure_train(0, flower.to_arrays(Payload(b"")), config, world)
     body, blob = world.answers["a"].body, world.answers["a"].blobs[0].whole()
     body, blob = (edited(body, changes), blob) if in_the_body else (body, edited(blob, changes))
     answers = world.answers | {"a": Payload(body, (in_memory(blob),))}

@@ -141,14 +141,14 @@ def test_a_missing_doubled_or_relabelled_contribution_is_caught(parts):
     described, chunks = unlocked(parts)
     stale = merged(parts)
     stale.contributions[0].round += 1
-    other_basis = merged(parts)
-    other_basis.contributions[0].basis += 1
+    other_total = merged(parts)
+    other_total.contributions[0].basis += 1
     for wrong in [
         (described, unlocked(parts[:3])[1]),
         (described, unlocked([*parts, parts[0]])[1]),
         unlocked([*parts, parts[0]]),
         (stale, chunks),
-        (other_basis, chunks),
+        (other_total, chunks),
         (described, chunks[::-1]),
         (described, chunks[:1]),
     ]:

@@ -6,5 +6,5 @@ It seals a few rounded figures, takes its own part away from their total, and co
     directions   a label or level the wrong way round
     twins        the same rows at another hospital
 
-`columns` is what a model hands over, and `check` joins the three.
+`columns` is what a model hands over, and `compare` joins the three.
 """

@@ -41,3 +41,12 @@ def by_least_row(keys: Keys, patients: Keys) -> Keys:
     least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(least, patient, keys)
     return least[patient]
+
+
+def copy_numbers(keys: Keys) -> Keys:
+    """For each key, how many equal ones come before it."""
+    order = np.argsort(keys, kind="stable")
+    ranked = keys[order]
+    numbers = np.empty(len(keys), np.uint64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
+    return numbers

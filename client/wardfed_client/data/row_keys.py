@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 
 from wardfed_client.contract import Keys
+from wardfed_client.data.repeats import copy_numbers
 from wardfed_client.data.tables.rows import Mask, Rows
-from wardfed_client.privacy.row_record import copy_numbers
 
 _BLOCK = 1 << 15  # rows that stay in the processor's cache
 

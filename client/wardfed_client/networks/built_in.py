@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from wardfed_client.checks.columns import Columns
+from wardfed_client.checks.example_columns import example_columns
 from wardfed_client.contract import Census, Keys, Site
 from wardfed_client.data import repeats
 from wardfed_client.data.examples.cache import Scan, Store, scaled_columns, scan
 from wardfed_client.data.examples.form import Form, Indices, form_of
-from wardfed_client.data.examples.likeness import example_columns
 from wardfed_client.data.examples.patients import held_examples, patient_keys
 from wardfed_client.data.examples.prepare import Scaling, augmented, standardised
 from wardfed_client.data.examples.reading import labelled, read_examples

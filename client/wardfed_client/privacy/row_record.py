@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.contract import Cohort, Grouped, Inspected, Keys
+from wardfed_client.data.repeats import copy_numbers
 from wardfed_client.settings.sections import TABLE_KINDS
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
@@ -162,12 +163,3 @@ def _parsed(saved: Payload) -> _Counted:
 def _distinct(keys: Keys) -> Keys:
     """Two patients who look alike count as two."""
     return keys + copy_numbers(keys) * _ODD
-
-
-def copy_numbers(keys: Keys) -> Keys:
-    """For each key, how many equal ones come before it."""
-    order = np.argsort(keys, kind="stable")
-    ranked = keys[order]
-    numbers = np.empty(len(keys), np.uint64)
-    numbers[order] = np.arange(len(keys)) - np.searchsorted(ranked, ranked)
-    return numbers

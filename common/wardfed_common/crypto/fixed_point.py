@@ -89,10 +89,8 @@ def decode(integers: Integers, wide: int, narrow: int, paired: bool) -> Values:
     values: Floats = np.empty(narrow, np.float32 if paired else np.float64)
     each = 1 + paired
     for at in range(0, narrow, _BLOCK):
-        steps, low = (
-            values[at : at + _BLOCK],
-            integers[wide * LIMBS + at // each :][: _BLOCK // each],
-        )
+        steps = values[at : at + _BLOCK]
+        low = integers[wide * LIMBS + at // each :][: _BLOCK // each]
         if paired:
             high = (low + (1 << (_HALF_BITS - 1))) >> _HALF_BITS
             steps[1::2], low = high[: len(steps) // 2], low - (high << _HALF_BITS)

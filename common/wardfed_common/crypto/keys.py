@@ -19,6 +19,7 @@ Stream = Callable[[int], bfv.Coefficients]
 """Gives the next so many uniform 64-bit words."""
 
 _SECRET = 32
+_STATE = b"basis"  # saved studies have their state under a key of this name
 _ANY_LOCK = X25519PrivateKey.generate()
 
 
@@ -26,7 +27,7 @@ _ANY_LOCK = X25519PrivateKey.generate()
 class HospitalKeys:
     bfv: Mapping[bfv.Ring, bfv.SecretKey]
     secret: bytes
-    """Shared by all hospitals, for checksums and the basis."""
+    """Shared by all hospitals, for checksums and the state that servers carry for them."""
     lock: X25519PublicKey
     """The central server's: only it can take a mask off."""
 
@@ -86,8 +87,8 @@ def is_mask_key(public: bytes) -> bool:
 def for_hospitals(keys: HospitalKeys, run: bytes, plain: bytes) -> bytes:
     """Encrypts what servers only carry. Equal texts give equal bytes, so a server can take the
     one that most hospitals sent."""
-    return AESSIV(derive(keys.secret, b"basis" + run)).encrypt(plain, None)
+    return AESSIV(derive(keys.secret, _STATE + run)).encrypt(plain, None)
 
 
 def from_hospitals(keys: HospitalKeys, run: bytes, sealed: bytes) -> bytes:
-    return AESSIV(derive(keys.secret, b"basis" + run)).decrypt(sealed, None)
+    return AESSIV(derive(keys.secret, _STATE + run)).decrypt(sealed, None)

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from google.protobuf.message import DecodeError
 
+from wardfed_common.addresses import split_address
 from wardfed_common.config import Name, Settings, parse_settings
 from wardfed_common.crypto import keys
 from wardfed_common.crypto.identity import Identity, Role, identity_of, sign
@@ -41,6 +42,10 @@ class Description(Settings):
     federation: Name
     address: str | None = None
     parent_address: str | None = None
+
+    @property
+    def port(self) -> int:
+        return split_address(str(self.address))[1]
 
 
 class Roster(Settings):

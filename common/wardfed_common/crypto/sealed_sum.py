@@ -7,8 +7,8 @@
 
 BFV is exact, so the total is the same for every tree and order of arrival. The mask is a second
 lock: it keeps a candidate, or a cluster's sum, from a local server that also has the shared key.
-The checksum is linear, so it adds up with the values; each contribution pads it with a number
-that only hospitals can derive, so a missing or doubled one shows as well.
+The checksum is a weighted sum, so it adds up with the values; each contribution pads it with a
+number that only hospitals can derive, so a missing or doubled one shows as well.
 
 Vectors go through one ciphertext at a time, and no function here holds a whole sealed vector.
 """
@@ -157,7 +157,7 @@ def _weights(keys: HospitalKeys, run: bytes, ring: bfv.Ring) -> Integers:
 def _pads(
     keys: HospitalKeys, run: bytes, layout: Layout, contributions: Iterable[Contribution]
 ) -> Integers:
-    """For each chunk, the sum of pads bound to the study, sum, basis, hospital and round."""
+    """For each chunk, the sum of pads, each bound to where its contribution belongs."""
     count = chunk_count(layout)
     words = words_for(keys.secret, b"pad", source_texts(run, layout, contributions), count)
     pads: Integers = np.sum(words % np.uint64(PRIME), axis=0, dtype=np.int64)

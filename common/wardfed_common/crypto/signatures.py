@@ -10,7 +10,7 @@ from wardfed_common.wire_pb2 import Contribution, Head, Layout
 
 
 def source_texts(run: bytes, layout: Layout, sources: Iterable[Contribution]) -> list[bytes]:
-    """Where each one belongs: the study, the sum, the basis, the hospital and the round."""
+    """Where each one belongs: its study, sum, hospital and round, and the total that it used."""
     sum_ = (
         f"{run.hex()} {layout.step} {layout.since} {layout.wide} {layout.narrow} {layout.paired:d}"
     )

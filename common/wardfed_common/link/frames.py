@@ -1,4 +1,4 @@
-"""Frames on a stream: parcels go in pieces, one frame at a time, within stated limits."""
+"""Frames on a stream: payloads go in pieces, one frame at a time, within stated limits."""
 
 import math
 import threading
@@ -28,7 +28,7 @@ class Malformed(Exception):
 
 @dataclass(frozen=True)
 class Letter:
-    """A parcel with its address."""
+    """A payload with its address."""
 
     id: str
     type: str
@@ -66,11 +66,10 @@ class Outbox:
             self.put(Frame(beat=self._beat()))
 
     def put(self, item: Frame | Letter) -> None:
+        kind = "letter" if isinstance(item, Letter) else item.WhichOneof("kind")
         with self._changed:
             if not self._closed:
-                self._items["letter" if isinstance(item, Letter) else item.WhichOneof("kind")] = (
-                    item
-                )
+                self._items[kind] = item
                 self._changed.notify()
 
     def drain(self) -> list[Frame | Letter]:

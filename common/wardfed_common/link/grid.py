@@ -27,6 +27,7 @@ from wardfed_common.protocol.tree import (
 from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Status, Terms
 
 QUIET_AFTER = 2.5  # beats
+_CONNECTED = (Status.PRESENT, Status.WAITING)
 
 
 @dataclass(eq=False)
@@ -38,6 +39,10 @@ class Connection:
     unanswered: int = 0
     heard: float = field(default_factory=monotonic)
     busy: bool = False
+
+    @property
+    def is_server(self) -> bool:
+        return self.peer.role == Role.LOCAL_SERVER
 
 
 class LinkGrid(Tree):
@@ -146,7 +151,7 @@ class LinkGrid(Tree):
             name = connection.peer.name
             if self._is_current(connection):
                 del self._connections[name]
-                if self._statuses[name].state in (Status.PRESENT, Status.WAITING):
+                if self._statuses[name].state in _CONNECTED:
                     self._amend(name, state=Status.GONE)
                 self._lose_branch(name)
                 if rival := self._rivals.pop(name, None):
@@ -163,7 +168,7 @@ class LinkGrid(Tree):
             before = self._statuses.get(name, Status())
             status = status_after(name, connection.hello, notice)
             status.route.extend([] if self.server == SERVER else [self.server])
-            status.is_server = connection.peer.role == Role.LOCAL_SERVER
+            status.is_server = connection.is_server
             status.answered = 0 if notice.kind == Notice.REFUSE else before.answered
             status.activity = before.activity + 1
             self._note(status)
@@ -196,10 +201,10 @@ class LinkGrid(Tree):
             if not self._is_current(connection):
                 return
             name, source = connection.peer.name, node_id(connection.peer.name)
-            asked = self._letters.get(source)
-            if asked and asked.id == letter.id:
+            request = self._letters.get(source)
+            if request and request.id == letter.id:
                 self._replies[source] = flower.arrived(
-                    letter.payload, asked.type, asked.exchange, source, reply_to=asked.id
+                    letter.payload, request.type, request.exchange, source, reply_to=request.id
                 )
             self._amend(name, answered=letter.exchange, activity=self._statuses[name].activity + 1)
 
@@ -212,7 +217,7 @@ class LinkGrid(Tree):
 
     def take_roll(self, connection: Connection, roll: Roll) -> None:
         name = connection.peer.name
-        if connection.peer.role != Role.LOCAL_SERVER:
+        if not connection.is_server:
             raise Malformed("it spoke for other nodes, and is not a local server")
         if len(roll.statuses) > 2 * HOSPITAL_LIMIT:
             raise Malformed(f"it has more than {HOSPITAL_LIMIT} hospitals")
@@ -257,11 +262,7 @@ class LinkGrid(Tree):
     def _judge(self, connection: Connection) -> None:
         connection.outbox.put(Frame(beat=self._beat()))
         verdict, before = self.verdict(connection.peer, connection.hello), connection.verdict
-        if (
-            self.terms
-            and connection.peer.role == Role.LOCAL_SERVER
-            and verdict.kind != Notice.REFUSE
-        ):
+        if self.terms and connection.is_server and verdict.kind != Notice.REFUSE:
             connection.outbox.put(Frame(terms=self.terms))
         if verdict != before and not (before and before.kind == Notice.RELEASE):
             self.rule(connection, verdict)
@@ -283,13 +284,9 @@ class LinkGrid(Tree):
     def _lose_branch(self, child: str) -> None:
         """Nothing is known any more of the nodes below a local server. One log line has said so."""
         for name, each in self.statuses().items():
-            if child in each.route and each.state in (
-                Status.PRESENT,
-                Status.WAITING,
-                Status.GONE,
-            ):
+            if child in each.route and each.state in (*_CONNECTED, Status.GONE):
                 self._statuses[name] = Status(name=name, route=each.route, is_server=each.is_server)
-        self.wakeup.ring()
+        self.wakeup.wake()
 
     def _forget_study(self) -> None:
         self._letters.clear()

@@ -14,7 +14,6 @@ from cryptography import x509
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
-from wardfed_common.addresses import split_address
 from wardfed_common.crypto.identity import Identity, identity_of
 from wardfed_common.crypto.kit import Kit, expiry_warning
 from wardfed_common.errors import WardfedError
@@ -56,7 +55,7 @@ def serving(kit: Kit, listen: str | None, folder: Path, wakeup: Wakeup) -> Itera
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     inner = f"wardfed-{uuid.uuid4().hex}"
     server.add_secure_port(f"unix-abstract:{inner}", tls.for_server(kit))
-    listen = listen or every_interface(split_address(str(kit.description.address))[1])
+    listen = listen or every_interface(kit.description.port)
     server.start()
     try:
         with Listener(listen, inner) as listener:
@@ -146,6 +145,6 @@ class _Service:
         except (grpc.RpcError, EOFError):
             pass
         except Exception as error:  # such as a full disk
-            grid.wakeup.ring(error)
+            grid.wakeup.wake(error)
         finally:
             grid.depart(connection)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
+from dataclasses import replace
 from pathlib import Path
 from random import SystemRandom
 from time import monotonic
@@ -97,9 +98,7 @@ class Uplink:
             taken, self._taken = self._taken, None
             if taken and message.has_content():
                 letter, outbox = taken
-                outbox.put(
-                    Letter(letter.id, letter.type, letter.exchange, flower.payload_of(message))
-                )
+                outbox.put(replace(letter, payload=flower.payload_of(message)))
 
     def report(self, roll: Roll | None = None) -> None:
         """Without a roll, sends the last one again."""
@@ -117,7 +116,7 @@ class Uplink:
         try:
             self._dial_for_ever()
         except Exception as error:
-            self._wakeup.ring(error)
+            self._wakeup.wake(error)
 
     def _dial_for_ever(self) -> None:
         pause, said, said_at = FIRST_PAUSE, "", 0.0
@@ -201,7 +200,7 @@ class Uplink:
                 self._taken = letter, outbox  # the work in hand is still wanted
             else:
                 self._next = letter, outbox
-        self._wakeup.ring()
+        self._wakeup.wake()
 
     def _heed(self, notice: Notice) -> None:
         if notice.kind == Notice.REFUSE:
@@ -209,4 +208,4 @@ class Uplink:
         if notice.text:
             log.info(f"waiting: {notice.text}" if notice.kind == Notice.WAIT else notice.text)
         self.notice = notice
-        self._wakeup.ring()
+        self._wakeup.wake()

@@ -1,0 +1,1 @@
+"""What every server does, on any runtime: admit children, pass requests down, add the answers."""

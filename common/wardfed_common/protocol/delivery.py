@@ -10,7 +10,7 @@ from wardfed_common.logs import log
 from wardfed_common.names import SERVER, listed
 from wardfed_common.payload import Payload
 from wardfed_common.protocol.fanout import by_child
-from wardfed_common.protocol.tree import Tree, child_towards, is_in_transit, is_unheard
+from wardfed_common.protocol.tree import Tree, is_in_transit, is_unheard
 from wardfed_common.storage import store
 from wardfed_common.wire_pb2 import Answer, Member, Notice, Request, Status, View
 
@@ -89,13 +89,7 @@ class Delivery:
 
     def _local_servers(self) -> list[str]:
         """Those with no members must hear of the end too."""
-        return [
-            name
-            for name, each in self._tree.statuses().items()
-            if each.is_server
-            and each.state == Status.PRESENT
-            and child_towards(name, each.route, self._tree.server) == name
-        ]
+        return [child.name for child in self._tree.children() if child.is_server]
 
     def _confirm(self, payload: Payload, expected: set[str]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Gives each child its share of an ask, once."""
+"""Gives each child its share of a request, once."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ class Fanout:
     def messages(
         self, request: Request, totals: tuple[Blob, ...], below: Mapping[str, Sequence[Member]]
     ) -> list[Message]:
-        """For the children that have not had this ask, and local servers whose awaited changed."""
+        """For each child that has not had this request, or below which others are now awaited."""
         messages = []
         for child, members in below.items():
             deeper = [

@@ -1,4 +1,4 @@
-"""Parcels as Flower messages. Flower's three internals that wardfed needs are used only here."""
+"""Payloads as Flower messages. No other module touches Flower's internals."""
 
 import time
 from typing import cast
@@ -14,7 +14,7 @@ MESSAGE_TYPES = {SET_UP: "query", TRAIN: "train", EVALUATE: "evaluate", FINISH: 
 HELLO, NOTICE = "query.hello", "query.notice"  # on a stock SuperLink, which has no link frames
 LIFETIME = 365 * 86_400.0  # wardfed has its own deadlines
 _RUN = 1
-_RECORD = "parcel"
+_RECORD = "payload"
 _NO_ANSWER = 0
 
 

@@ -41,16 +41,16 @@ class Wakeup:
     """Wakes a node's main thread when a link has news, or has failed for good."""
 
     def __init__(self) -> None:
-        self._rung = threading.Event()
+        self._event = threading.Event()
         self._failure: BaseException | None = None
 
-    def ring(self, failure: BaseException | None = None) -> None:
+    def wake(self, failure: BaseException | None = None) -> None:
         self._failure = self._failure or failure
-        self._rung.set()
+        self._event.set()
 
     def wait(self, seconds: float = TICK) -> None:
-        self._rung.wait(seconds)
-        self._rung.clear()
+        self._event.wait(seconds)
+        self._event.clear()
         if self._failure:
             raise self._failure
 
@@ -63,7 +63,7 @@ def status_after(name: str, hello: Hello, verdict: Notice) -> Status:
 
 
 def way_to(member: Member, statuses: Mapping[str, Status]) -> list[Status]:
-    """The standings of the local servers above a hospital, and last its own."""
+    """The statuses of the local servers above a hospital, and last its own."""
     return [statuses.get(name, _UNKNOWN) for name in (*member.route, member.name)]
 
 
@@ -127,13 +127,18 @@ class Tree(Grid):
         with self._lock:
             return dict(self._statuses)
 
+    def children(self) -> list[Status]:
+        """Those that are connected to this server itself."""
+        present = (each for each in self.statuses().values() if each.state == Status.PRESENT)
+        return [c for c in present if child_towards(c.name, c.route, self.server) == c.name]
+
     def _note(self, status: Status) -> None:
-        """Standings are replaced and never changed, so that readers need no lock."""
+        """Statuses are replaced and never changed, so that readers need no lock."""
         before = self._statuses.get(status.name, Status())
         self._statuses[status.name] = status
         if status.state != before.state or (status.state and status.session != before.session):
             self._log(status)
-        self.wakeup.ring()
+        self.wakeup.wake()
 
     def _amend(self, name: str, **changes: object) -> None:
         status = Status()
@@ -158,11 +163,7 @@ class Tree(Grid):
         return self._run
 
     def get_node_ids(self) -> list[int]:
-        return [
-            node_id(name)
-            for name, each in self.statuses().items()
-            if each.state == Status.PRESENT and child_towards(name, each.route, self.server) == name
-        ]
+        return [node_id(child.name) for child in self.children()]
 
     def create_message(
         self,

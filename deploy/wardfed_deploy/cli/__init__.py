@@ -15,7 +15,7 @@ import typer
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log, start_logging
-from wardfed_deploy.cli import kits, networks, nodes, research
+from wardfed_deploy.cli import kits, models, nodes, research
 
 Around = AbstractContextManager[None]
 """Sees how a command ends, before that becomes an exit code."""
@@ -25,12 +25,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print variables, and with them patients' values
 )
-for group in (research.app, networks.app, kits.app, nodes.app):
+for group in (research.app, models.app, kits.app, nodes.app):
     app.add_typer(group)
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(is_given: bool) -> None:
+    if is_given:
         from importlib.metadata import version
 
         print(f"wardfed {version('wardfed')}")

@@ -20,7 +20,7 @@ No hospital may run the central server: with both kits, it could read each clust
 
 @app.command()
 def provision(
-    federation: Annotated[Path, typer.Argument(metavar="FEDERATION", help="Who takes part.")],
+    federation: options.Federation,
     out: Annotated[Path, typer.Option(metavar="DIR", help="DIR/<node>/ is that node's kit.")],
     days: options.Days = 730,
     refresh: Annotated[
@@ -66,9 +66,7 @@ def revoke(folder: _Folder, node: Annotated[str, typer.Argument(help="Its name."
 
 @app.command()
 def save_image(
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
-        "wardfed.tar"
-    ),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="To write.")] = Path("wardfed.tar"),
     image: options.Image = "wardfed",
 ) -> None:
     """Save the Docker image as a file, for firewalled hosts."""

@@ -34,6 +34,7 @@ def _host_and_port(help: str, envvar: str | None = None) -> object:
 
 _STUDY = typer.Option("--study", metavar="STUDY", help="This site's own copy of the study file.")
 
+Federation = Annotated[Path, typer.Argument(metavar="FEDERATION", help="Who takes part.")]
 Kit = Annotated[Path, typer.Option(metavar="KIT", help="This node's folder from `provision`.")]
 Study = Annotated[Path, _STUDY]
 MaybeStudy = Annotated[Path | None, _STUDY]

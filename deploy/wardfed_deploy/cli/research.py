@@ -1,12 +1,13 @@
 """Commands for researchers, on one machine."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from wardfed_deploy.cli import networks, options
+from wardfed_deploy.cli import options
 
 app = typer.Typer()
 
@@ -23,7 +24,7 @@ def demo(
 
 @app.command()
 def simulate(
-    federation: Annotated[Path, typer.Argument(metavar="FEDERATION", help="Who takes part.")],
+    federation: options.Federation,
     study: Annotated[Path, typer.Argument(metavar="STUDY", help="What is trained.")],
     data: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds <hospital>.<ext> or <hospital>/ for each.")
@@ -37,29 +38,10 @@ def simulate(
     """
     from wardfed_deploy.simulation.run import result_folder, simulate
 
-    def show(line: str) -> None:
-        print(line, flush=True)
-
+    show = partial(print, flush=True)
     summary = simulate(federation, study, data, out, per_process=per_process, on_line=show)
     folder = result_folder(out, summary)
     print(f"Every hospital has the result, such as {next(folder.glob('*.html'), folder / 'model')}")
-
-
-@app.command()
-def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A hospital's model folder.")],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows to predict for.")],
-    columns: options.Columns = None,
-    hospital: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this hospital's own intercept.")
-    ] = None,
-    study: networks.Factory = None,
-) -> None:
-    """Print a prediction for each row, as CSV."""
-    from wardfed_client.prediction.predict import predict
-    from wardfed_client.results.spreadsheet import as_csv
-
-    sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital, study)).encode())
 
 
 @app.command()
@@ -93,3 +75,40 @@ def init(
         for option, text in lists.items()
     }
     sys.stdout.buffer.write(draft_study(data, label, kind, time, columns, **items).encode())
+
+
+@app.command()
+def split(
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, an .npz or a folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, for `simulate --data`.")],
+    hospitals: Annotated[int | None, typer.Option(min=3, help="How many to deal to.")] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Or else one for each of its values.")
+    ] = None,
+    dirichlet: Annotated[
+        float | None,
+        typer.Option(
+            metavar="ALPHA", help="Skew the labels: 0.1 is severe, 10 mild. Default: even."
+        ),
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The labels to skew by.")
+    ] = None,
+    patient: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Keep each patient in one hospital.")
+    ] = None,
+    file: Annotated[str, typer.Option(metavar="COLUMN", help="That names the files.")] = "file",
+    local_servers: Annotated[int, typer.Option(min=0, help="In the federation file.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Of the deal.")] = 0,
+) -> None:
+    """Deal a data set out to simulated hospitals, with a federation file."""
+    from wardfed_client.networks import needing_torch
+    from wardfed_deploy.simulation.split import FEDERATION, Deal, split
+
+    with needing_torch():
+        counts = split(
+            data, out, Deal(hospitals, by, dirichlet, label, patient, seed, file), local_servers
+        )
+    for name, count in counts.items():
+        print(f"{name}: {count:,}")
+    print(f"Next: wardfed simulate {out / FEDERATION} STUDY --data {out} --out DIR")

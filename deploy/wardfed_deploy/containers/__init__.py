@@ -1,0 +1,1 @@
+"""Nodes in Docker: their confined services, `wardfed launch`, and the rule for restarts."""

@@ -22,9 +22,9 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.storage import store
 from wardfed_deploy.containers import services
-from wardfed_deploy.containers.following import follow
+from wardfed_deploy.containers.follow_log import follow
 from wardfed_deploy.containers.services import Service
-from wardfed_deploy.simulation.run import model_edition
+from wardfed_deploy.outputs import model_edition
 
 _LABEL = "wardfed.settings"
 
@@ -103,15 +103,10 @@ def start(launch: Launch) -> None:
 
 def save_image(image: str, file: Path) -> Path:
     """Returns the checksum's file, which `sha256sum -c` reads."""
-    digest = hashlib.sha256()
     with _engine(image) as engine:
-
-        def pieces() -> Iterator[bytes]:
-            for piece in engine.api.get_image(image if ":" in image else f"{image}:latest"):
-                digest.update(piece)
-                yield piece
-
-        store.write_file(file, pieces())
+        store.write_file(file, engine.api.get_image(image if ":" in image else f"{image}:latest"))
+    with file.open("rb") as saved:
+        digest = hashlib.file_digest(saved, "sha256")
     checksum = file.with_name(f"{file.name}.sha256")
     store.write_file(checksum, [f"{digest.hexdigest()}  {file.name}\n".encode()])
     return checksum

@@ -1,7 +1,5 @@
 """A node in a container, which Docker starts again until it has ended.
 
-    python -m wardfed_deploy.containers.restarts COMMAND ...
-
 `unless-stopped` is the one policy that brings a container back after a reboot and respects a stop.
 It also restarts one that has finished, but it leaves alone one that cannot start at all. So the
 container starts through a link, in a volume of its own, and a node that has ended removes the link.
@@ -9,20 +7,17 @@ The step that hands the kit over puts it back.
 """
 
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from wardfed_common.errors import NoModel, WardfedError
-from wardfed_deploy import cli
 
 FOLDER = Path("/restarts")
 LINK = "env"
 RESTARTS = 10
 """After errors and crashes. Nothing tells one that will pass from one that will recur."""
 
-_NODES = ("server", "local-server", "client")
 _UNUSED = "unused"
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
@@ -60,10 +55,8 @@ def counted(folder: Path) -> Iterator[None]:
         raise
 
 
-if __name__ == "__main__":
-    is_node = bool(sys.argv[1:]) and sys.argv[1] in _NODES
-    # Where the link was put back only for `check`, the next reboot must not join its study.
-    if (FOLDER / _UNUSED).exists() and not is_node:
-        (FOLDER / LINK).unlink(missing_ok=True)
-    (FOLDER / _UNUSED).unlink(missing_ok=True)
-    cli.main(around=counted(FOLDER) if is_node else None)
+def mark_used(folder: Path, by_a_node: bool) -> None:
+    """Where the link was put back only for `check`, the next reboot must not join its study."""
+    if (folder / _UNUSED).exists() and not by_a_node:
+        (folder / LINK).unlink(missing_ok=True)
+    (folder / _UNUSED).unlink(missing_ok=True)

@@ -7,7 +7,6 @@ runs first, as root and with no network: it copies the kit into a volume for tha
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wardfed_common.addresses import split_address
 from wardfed_common.crypto.identity import Role
 from wardfed_common.crypto.kit import Description
 from wardfed_common.storage.state_folder import IMAGE_ID
@@ -15,14 +14,11 @@ from wardfed_deploy.containers import restarts
 
 IMAGE = "wardfed"
 USER = f"{IMAGE_ID}:{IMAGE_ID}"
+_MAIN = "wardfed_deploy.cli.in_container"
 
 Service = dict[str, Any]
 
 COMMANDS = {Role.SERVER: "server", Role.LOCAL_SERVER: "local-server", Role.HOSPITAL: "client"}
-
-
-def port_of(description: Description) -> int:
-    return split_address(str(description.address))[1]
 
 
 def volumes_of(name: str) -> list[str]:
@@ -41,7 +37,7 @@ def node_service(
     environment: Mapping[str, str | None],
 ) -> Service:
     service = _confined(image) | {
-        "entrypoint": [str(restarts.FOLDER / restarts.LINK), "python", "-Pm", restarts.__name__],
+        "entrypoint": [str(restarts.FOLDER / restarts.LINK), "python", "-Pm", _MAIN],
         "command": [COMMANDS[role], "--kit", "/kit", "--state", "/state", *options],
         "user": user,
         "restart": "unless-stopped",
@@ -50,7 +46,7 @@ def node_service(
         "environment": dict(environment),
     }
     if role != Role.HOSPITAL:
-        port = port_of(description)
+        port = description.port
         status = ["wardfed", "status", "--kit", "/kit", "--connect", f"127.0.0.1:{port}"]
         service |= {"ports": [f"{port}:{port}"], "healthcheck": {"test": ["CMD", *status]}}
     return service

@@ -1,1 +1,1 @@
-"""`wardfed init`: columns → doubts, features → study → text."""
+"""`wardfed init`: drafts a study file from one table, and says what only a person can decide."""

@@ -8,18 +8,19 @@ from shlex import quote
 import numpy as np
 
 from wardfed_client.data.tables.files import Table, read_table
+from wardfed_client.data.tables.headers import spelling_in
 from wardfed_client.data.tables.own_names import OwnNames
 from wardfed_client.data.tables.patients import patient_place
-from wardfed_client.settings.sections import TABLE_KINDS, exact_code, folded, folded_code
+from wardfed_client.settings.sections import TABLE_KINDS, exact_code, folded_code
 from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
+from wardfed_deploy.draft.as_toml import Draft, Groups, text_of
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
-from wardfed_deploy.draft.doubts import doubt
 from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features
+from wardfed_deploy.draft.misleading_columns import doubt
 from wardfed_deploy.draft.questions import open_questions
-from wardfed_deploy.draft.text import Draft, Groups, text_of
 
 
 def draft_study(
@@ -71,9 +72,8 @@ def draft_study(
 
 
 def _spelt(name: str, table: Table) -> str:
-    for column in table.cells.columns:
-        if folded(column) == folded(name):
-            return column
+    if column := spelling_in(table.cells.columns, name):
+        return column
     raise WardfedError(
         f"{table.path} has no column {name!r}, only {quoted(table.cells.columns)}. For a file with "
         "no header, list its columns in a columns file (--columns)"

@@ -69,11 +69,9 @@ class Federation(Settings):
         servers: dict[str, Server] = {SERVER: self.server, **self.local_servers}
         nodes = [Node(Identity(SERVER, Role.SERVER, SERVER), (), self.server.address, None)]
         for name, local in self.local_servers.items():
-            identity, route = (
-                Identity(name, Role.LOCAL_SERVER, local.parent),
-                self._route_through(name),
-            )
-            nodes.append(Node(identity, route[:-1], local.address, servers[local.parent].address))
+            identity = Identity(name, Role.LOCAL_SERVER, local.parent)
+            route = self._route_through(local.parent)
+            nodes.append(Node(identity, route, local.address, servers[local.parent].address))
         nodes.sort(key=lambda node: len(node.route))
         for parent, server in servers.items():
             route = self._route_through(parent)

@@ -42,9 +42,8 @@ def provision(federation: Federation, out: Path, days: int = DAYS) -> list[str]:
         if is_new:
             key = certificates.new_key()
             public = key.public_key()
-            contents |= _keys(authority, node, shared_keys) | {
-                files.TLS_KEY: certificates.key_pem(key)
-            }
+            contents |= _keys(authority, node, shared_keys)
+            contents[files.TLS_KEY] = certificates.key_pem(key)
         else:
             public = _public(issued[node.name])
         issued[node.name] = _certify(authority, node, public, days)
@@ -59,7 +58,7 @@ def provision(federation: Federation, out: Path, days: int = DAYS) -> list[str]:
 def refresh(out: Path) -> list[str]:
     """This version's compose files and instructions, for kits that an earlier one wrote."""
     register = open_authority(out).register()
-    nodes = _in_good_standing(register)
+    nodes = _unrevoked(register)
     for name, node in nodes.items():
         _write(out / name, _description(register.federation, node))
     return list(nodes)
@@ -69,7 +68,7 @@ def renew(out: Path, names: Collection[str] = (), days: int = DAYS) -> list[str]
     """New certificates for the same keys."""
     authority = open_authority(out)
     register = authority.register()
-    issued, nodes = dict(register.certificates), _in_good_standing(register)
+    issued, nodes = dict(register.certificates), _unrevoked(register)
     if unknown := set(names) - nodes.keys():
         raise WardfedError(f"{listed(unknown)} is not in the federation, or has been revoked")
     chosen = list(names or nodes)
@@ -90,9 +89,7 @@ def revoke(out: Path, name: str) -> list[str]:
         raise WardfedError(f"{name} is not in the federation, or has been revoked already")
     changes = {"revoked": (*register.revoked, name), "key_id": authority.new_shared_key()}
     updated, shared_keys = register.model_copy(update=changes), authority.shared_keys()
-    hospitals = [
-        n for n, node in _in_good_standing(updated).items() if node.identity.role == Role.HOSPITAL
-    ]
+    hospitals = [n.name for n in _unrevoked(updated).values() if n.identity.role == Role.HOSPITAL]
     file = f"{files.SHARED_KEYS}/{updated.key_id}.key"
     for hospital in hospitals:
         _write(out / hospital, {file: shared_keys[file]})
@@ -100,7 +97,7 @@ def revoke(out: Path, name: str) -> list[str]:
 
 
 def roster_of(register: Register) -> Roster:
-    below = [n for n in _in_good_standing(register).values() if n.identity.role == Role.HOSPITAL]
+    below = [n for n in _unrevoked(register).values() if n.identity.role == Role.HOSPITAL]
     return Roster(
         hospitals={node.name: node.route for node in below if not node.is_analyst},
         analysts={node.name: node.route for node in below if node.is_analyst},
@@ -143,7 +140,7 @@ def _publish(authority: Authority, old: Register, new: Register, written: list[s
     return written
 
 
-def _in_good_standing(register: Register) -> dict[str, Node]:
+def _unrevoked(register: Register) -> dict[str, Node]:
     return {n.name: n for n in register.federation.nodes() if n.name not in register.revoked}
 
 

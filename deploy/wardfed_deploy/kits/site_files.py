@@ -100,7 +100,7 @@ def servers_compose(federation: Federation) -> bytes:
     listed: dict[str, Service] = {}
     for name, node in nodes.items():
         parent = node.identity.parent
-        connect = ["--connect", f"{names[parent]}:{services.port_of(descriptions[parent])}"]
+        connect = ["--connect", f"{names[parent]}:{descriptions[parent].port}"]
         options = connect if parent != name else []
         listed |= _services(descriptions[name], node.identity, names[name], f"./{name}", options)
         listed[names[name]]["networks"] = sorted({names[name], names[parent]})
@@ -146,7 +146,7 @@ def _instructions(description: Description, identity: Identity) -> str:
     if description.parent_address:
         rules.append(f"  Outbound: TCP to {description.parent_address}, and nothing else.")
     if description.address:
-        rules.append(f"  Inbound: TCP port {services.port_of(description)}, from its children.")
+        rules.append(f"  Inbound: TCP port {description.port}, from its children.")
     else:
         rules.append("  Inbound: nothing.")
     extra = "WARDFED_STAY=1                                 stay up for the next study"

@@ -1,0 +1,1 @@
+"""What an operator finds out about a node or a study: `check`, `status` and `audit`."""

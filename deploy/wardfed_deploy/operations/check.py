@@ -95,13 +95,12 @@ def _state(kit: Kit, site: Site | None, state: Path) -> str:
     if site:
         for folder in (state / site.study.name, store.records_of(state / site.study.name)):
             check_writable(folder)
+        agreement = read_agreement(site.study_file)
         with rehearsal(state) as copy:
             if kit.identity.role == Role.SERVER:
-                schedule_of(kit, read_agreement(site.study_file), copy)
+                schedule_of(kit, agreement, copy)
             elif kit.identity.role == Role.HOSPITAL:
-                Journal(
-                    copy / site.study.name, site.study, read_agreement(site.study_file).fingerprints
-                )
+                Journal(copy / site.study.name, site.study, agreement.fingerprints)
     return f"{state} can be used"
 
 

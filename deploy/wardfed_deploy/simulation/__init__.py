@@ -1,0 +1,1 @@
+"""A federation on one machine: `simulate`, and `split` and `demo`, which give it data."""

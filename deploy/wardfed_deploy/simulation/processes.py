@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import SERVER
 from wardfed_common.storage.state_folder import LOG, PRIVATE
 
-_NODE = [sys.executable, "-P", "-m", "wardfed_deploy.simulation.node"]
+_NODE = [sys.executable, "-P", "-m", "wardfed_deploy.cli.in_simulation"]
 _THREADS = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS")
 _OVERRIDES = {
     "no_proxy": "*",
@@ -22,6 +23,7 @@ _OVERRIDES = {
     "WARDFED_STAY": "0",
     "WARDFED_METRICS": "",
 }
+_PRIVATELY = partial(os.open, mode=0o600)
 
 OnLine = Callable[[str], None]
 Group = Mapping[str, Sequence[str]]
@@ -62,10 +64,6 @@ def run_nodes(groups: Sequence[Group], out: Path, on_line: OnLine | None) -> Non
             process.stdin.close()
 
 
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def _watch(
     names: Collection[str], process: "subprocess.Popen[bytes]", out: Path, events: _Events
 ) -> None:
@@ -78,7 +76,7 @@ def _watch(
                 head, _, text = line.partition(": ")  # the date, the time and the node
                 node = speaker if (speaker := head.rpartition(" ")[2]) in names else node
                 (out / node).mkdir(0o700, exist_ok=True)
-                with open(out / node / LOG, "a", encoding="utf-8", opener=_privately) as file:
+                with open(out / node / LOG, "a", encoding="utf-8", opener=_PRIVATELY) as file:
                     print(line, file=file)
                 # Nodes start together, so all say at first that their parent is not there yet.
                 if node == SERVER or (text.startswith("warning: ") and "trying again" not in text):

@@ -19,6 +19,7 @@ from wardfed_common.storage import state_folder, store
 from wardfed_deploy.containers.services import COMMANDS
 from wardfed_deploy.kits.federation import Node, read_federation
 from wardfed_deploy.kits.provision import provision
+from wardfed_deploy.outputs import model_edition
 from wardfed_deploy.simulation.inputs import Inputs, find_inputs
 from wardfed_deploy.simulation.processes import OnLine, run_nodes
 from wardfed_server.study_run import schedule_of
@@ -71,12 +72,6 @@ def result_folder(out: Path, summary: dict[str, Any]) -> Path:
     return next(each for each in folders if model_edition(each) == summary["edition"])
 
 
-def model_edition(folder: Path) -> int | None:
-    """Of the model in a hospital's folder for a study."""
-    file = folder / "model" / "model.json"
-    return json.loads(file.read_bytes())["provenance"]["edition"] if file.exists() else None
-
-
 def _summary(out: Path, study: Study) -> dict[str, Any]:
     """Empty unless this edition has finished."""
     file = out / SERVER / study.name / "summary.json"
@@ -127,14 +122,8 @@ def _free_port() -> socket.socket:
 
 
 def _command(node: Node, study: Path, out: Path, ports: dict[str, socket.socket]) -> list[str]:
-    role = node.identity.role
-    command = [
-        COMMANDS[role],
-        "--kit",
-        str(out / KITS / node.name),
-        "--state",
-        str(out / node.name),
-    ]
+    role, kit, state = node.identity.role, out / KITS / node.name, out / node.name
+    command = [COMMANDS[role], "--kit", str(kit), "--state", str(state)]
     if role != Role.LOCAL_SERVER:
         command += ["--study", str(study)]
     if role != Role.HOSPITAL:

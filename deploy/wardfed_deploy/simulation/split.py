@@ -12,10 +12,12 @@ import polars as pl
 import tomli_w
 from numpy.typing import NDArray
 
-from wardfed_client.data.examples import arrays, listing, patients, sorting
+from wardfed_client.data.examples import arrays, listing, patients
+from wardfed_client.data.examples.file_kinds import is_record
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.data.examples.signal_table import FIRST_COLUMN, whole_table
 from wardfed_client.data.tables.files import Table
+from wardfed_client.data.tables.headers import spelling_in
 from wardfed_client.data.tables.labelled_files import write_labelled
 from wardfed_client.data.tables.patients import patient_place
 from wardfed_client.settings.sections import folded_code
@@ -175,7 +177,7 @@ def _source(path: Path, deal: Deal) -> _Source:
 
 def _arrays(path: Path) -> _Source:
     """MedMNIST's training and validation sets are dealt out together. Its test set stays behind."""
-    parts = [*arrays.read_parts(path, ("", "train_", "val_")).values()]
+    parts = [*arrays.read_subsets(path, ("", "train_", "val_")).values()]
     starts = np.cumsum([0, *(len(part.values) for part in parts)])
     keys = [key for key in arrays.keys_of(path) if not key.startswith("test_")]
     everything = {key: arrays.read_array(path, key) for key in keys}
@@ -209,7 +211,7 @@ def _folders(folder: Path, files: Sequence[Path]) -> _Source:
 def _table(path: Path, files: Sequence[Path], deal: Deal) -> _Source:
     table, has_header = whole_table(path, deal.label or listing.LABEL)
     named = []
-    if files or listing.column_named(table, deal.file):
+    if files or spelling_in(table.cells.columns, deal.file):
         named = listing.named_files(table, deal.file, files or listing.files_under(path.parent))
     if not has_header:
         log.info(f"{path} has no header, so its columns are called 1, 2 and so on")
@@ -257,7 +259,7 @@ def _within(origin: Path, file: Path) -> Path:
 
 
 def _with_signals(file: Path) -> list[Path]:
-    if not sorting.is_record(file):
+    if not is_record(file):
         return [file]
     from wardfed_client.data.examples.wfdb_records import files_of
 

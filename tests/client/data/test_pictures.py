@@ -15,7 +15,7 @@ from pydicom.pixels.processing import apply_windowing
 from example_files import PICTURE, SAMPLES, item, write_dicom, write_png
 from harness import shared
 from network_studies import TWO, hospitals, pictures, run, saved, write_study
-from wardfed_client.data.examples.format_1 import picture_reader
+from wardfed_client.data.examples.format_1_pictures import picture_reader
 from wardfed_client.data.examples.pictures import read_picture
 from wardfed_client.networks.inference import predict_network
 from wardfed_common.errors import WardfedError

@@ -299,7 +299,7 @@ def test_a_table_too_large_for_the_process_is_refused_before_it_is_parsed(tmp_pa
     script = """if True:
         import resource, sys
         from pathlib import Path
-        from wardfed_client.tables.files import read_table
+        from wardfed_client.data.tables.files import read_table
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20),) * 2)
         read_table(Path(sys.argv[1]), {"y": "y"})

@@ -12,6 +12,7 @@ import wardfed
 from wardfed_client.contract import Site
 from wardfed_client.data.examples import arrays, listing
 from wardfed_client.data.tables.files import read_table
+from wardfed_client.data.tables.own_names import OwnNames
 from wardfed_client.data.tables.rows import read_features, read_rows
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.networks import factory
@@ -82,7 +83,7 @@ def test_a_folder_or_file_without_the_data(tmp_path):
         draft_study(tmp_path / "one.csv", "y")
     xlsxwriter.Workbook(tmp_path / "book.xlsx").close()
     with pytest.raises(WardfedError, match="no sheet 'Export'"):
-        read_table(tmp_path / "book.xlsx", None, sheet="Export")
+        read_table(tmp_path / "book.xlsx", None, own=OwnNames(sheet="Export"))
     with pytest.raises(WardfedError, match="has no array 'labels'"):
         arrays.read_array(tmp_path / "book.xlsx", "labels")  # a zip file, as an .npz is
 

@@ -15,22 +15,23 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from wardfed_client.data.examples.form import SMALLEST_SIDE, Example
-from wardfed_client.settings.sections import folded
+from wardfed_client.data.examples.form import SMALLEST_SIDE, Example, Kind
+from wardfed_client.data.tables.headers import spelling_in
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import listed
 
 LARGEST_IN_MEMORY = 128 << 20
+_KINDS: tuple[Kind, ...] = ("images", "signals")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's lengths of name and extra field
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     """The arrays under one prefix: "", or MedMNIST's "train_", "val_" or "test_"."""
 
     path: Path
     prefix: str
-    kind: Literal["images", "signals"]
+    kind: Kind
     values: NDArray[Any]
 
     def beside(self, key: str) -> NDArray[Any]:
@@ -70,39 +71,37 @@ def keys_of(path: Path) -> list[str]:
 def key_named(path: Path, name: str) -> str | None:
     """As with a table's columns, letter case does not count."""
     keys = keys_of(path)
-    return name if name in keys else next((k for k in keys if folded(k) == folded(name)), None)
+    return name if name in keys else spelling_in(keys, name)
 
 
-def read_parts(path: Path, prefixes: tuple[str, ...]) -> Mapping[str, Part]:
-    """Those of these parts that the file has, and at least one."""
-    keys, parts = keys_of(path), {}
+def read_subsets(path: Path, prefixes: tuple[str, ...]) -> Mapping[str, Subset]:
+    """Those of these subsets that the file has, and at least one."""
+    keys, subsets = keys_of(path), {}
     for prefix in prefixes:
-        if f"{prefix}images" in keys:
-            parts[prefix] = Part(path, prefix, "images", read_array(path, f"{prefix}images"))
-        elif f"{prefix}signals" in keys:
-            parts[prefix] = Part(path, prefix, "signals", read_array(path, f"{prefix}signals"))
-    if not parts:
+        if kind := next((kind for kind in _KINDS if prefix + kind in keys), None):
+            subsets[prefix] = Subset(path, prefix, kind, read_array(path, prefix + kind))
+    if not subsets:
         wanted = " or ".join(f"{prefix}images" for prefix in prefixes)
         raise WardfedError(
             f"{path} has no array {wanted}, nor signals in their place: it holds {listed(keys)}"
         )
-    for part in parts.values():
-        _check_shape(part)
-    return parts
+    for subset in subsets.values():
+        _check_shape(subset)
+    return subsets
 
 
-def _check_shape(part: Part) -> None:
-    shape = part.values.shape
-    if part.kind == "images":
+def _check_shape(subset: Subset) -> None:
+    shape = subset.values.shape
+    if subset.kind == "images":
         expected = "(examples, height, width), or the same with 1, 3 or 4 channels"
         channels = [side for side in (*shape[1:2], *shape[-1:]) if side < SMALLEST_SIDE]
         fits = len(shape) == 3 or (len(shape) == 4 and channels in ([1], [3], [4]))
     else:
         expected, fits = "(examples, samples) or (examples, leads, samples)", len(shape) in (2, 3)
-    if not fits or part.values.dtype.kind not in "biuf":
+    if not fits or subset.values.dtype.kind not in "biuf":
         raise WardfedError(
-            f"{part.path}: {part.prefix}{part.kind} is {part.values.dtype} of the shape {shape}, "
-            f"and must be numbers as {expected}"
+            f"{subset.path}: {subset.prefix}{subset.kind} is {subset.values.dtype} of the shape "
+            f"{shape}, and must be numbers as {expected}"
         )
 
 

@@ -18,7 +18,7 @@ from scipy.special import expit
 
 from wardfed_client.data.examples import dicom_decoder
 from wardfed_client.data.examples.form import Identifiers
-from wardfed_client.data.examples.grey import WHITE, ends_of, shown
+from wardfed_client.data.examples.grey_scale import WHITE, ends_of, shown
 
 PHYSICAL = ("CT", "PT")
 _AIR = -1000

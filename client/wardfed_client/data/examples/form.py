@@ -61,12 +61,10 @@ class Form:
             return f"rows of {self.size[0]} columns"
         if self.kind == "signals":
             leads = "" if self.channels == 1 else f"{self.channels} leads and "
-            return f"signals of {leads}{self.size[0]} samples" + f" at {self.rate} Hz" * (
-                self.rate > 0
-            )
-        return (
-            f"{'grey' if self.channels == 1 else 'colour'} images of {self.size[0]}×{self.size[1]}"
-        )
+            rate = f" at {self.rate} Hz" if self.rate else ""
+            return f"signals of {leads}{self.size[0]} samples{rate}"
+        colour = "grey" if self.channels == 1 else "colour"
+        return f"{colour} images of {self.size[0]}×{self.size[1]}"
 
 
 def form_from(numbers: Sequence[int]) -> Form:

@@ -1,11 +1,15 @@
 """Finds what a path holds: an .npz, a table, or files with their labels."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from wardfed_client.data.examples.sorting import is_example, sort_files
+from wardfed_client.data.examples.file_kinds import is_example, is_record
 from wardfed_client.data.tables.files import LABELLED, PARQUET, TEXT, WORKBOOKS, Table
+from wardfed_client.data.tables.headers import spelling_in
 from wardfed_client.settings.sections import folded
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -15,13 +19,23 @@ TABLES = (*TEXT, *WORKBOOKS, *PARQUET, *LABELLED)
 LABEL = "label"
 
 
+@dataclass(frozen=True)
+class _Sorted:
+    examples: list[Path]
+    """Pictures, and the headers of whole records."""
+    unread: list[Path]
+    """Of no kind that can be read, and not plainly something else."""
+    aside: list[Path]
+    """Documents, programs, annotations, whatever is hidden, and second links to a folder."""
+
+
 def locate(path: Path) -> tuple[Path | None, list[Path]]:
     """The .npz or table at a path, if there is one, and the images or records under it, sorted."""
     if not path.exists():
         raise WardfedError(f"cannot read {path}: there is no such file or folder")
     if not path.is_dir():
         return (None, [path]) if is_example(path) else (path, [])
-    under = sort_files(path)
+    under = _sort_files(path)
     files, rest = under.examples, sorted(under.unread + under.aside)
     beside = [f for f in rest if f.parent == path and f.is_file() and f.name[0] not in ".~"]
     found = [file for file in beside if file.suffix.lower() in (".npz", *TABLES)]
@@ -47,7 +61,7 @@ def locate(path: Path) -> tuple[Path | None, list[Path]]:
 
 
 def files_under(folder: Path) -> list[Path]:
-    under = sort_files(folder)
+    under = _sort_files(folder)
     _count(under.unread)
     return under.examples
 
@@ -71,12 +85,8 @@ def class_folders(folder: Path, files: Sequence[Path]) -> list[str]:
     return [file.relative_to(folder).parts[0] for file in files]
 
 
-def column_named(table: Table, name: str) -> str | None:
-    return next((column for column in table.cells.columns if folded(column) == folded(name)), None)
-
-
 def column_of(table: Table, name: str) -> str:
-    if (column := column_named(table, name)) is None:
+    if (column := spelling_in(table.cells.columns, name)) is None:
         some = quoted(table.cells.columns, 8)
         raise WardfedError(f"{table.path} has no column {name!r}. Its columns start with {some}")
     return column
@@ -124,3 +134,54 @@ def _alike(name: str) -> str:
 
 def _is_elsewhere(file: Path) -> bool:
     return file.is_file() and bool(is_example(file))
+
+
+def _sort_files(folder: Path) -> _Sorted:
+    files, aside = _walk(folder)
+    found, headers = _Sorted([], [], aside), [*filter(is_record, files)]
+    parts, stems = _parts_of(headers), {_stem(header) for header in headers}
+    for file in files:
+        if parts and file in parts:
+            continue
+        verdict = is_example(file)
+        if verdict is None and _stem(file) in stems:  # a record's annotations
+            verdict = False
+        {True: found.examples, None: found.unread, False: found.aside}[verdict].append(file)
+    return found
+
+
+def _parts_of(headers: list[Path]) -> set[Path]:
+    """The records' segments and signal files."""
+    parts: set[Path] = set()
+    for header in headers:
+        from wardfed_client.data.examples.wfdb_records import files_of
+
+        with suppress(WardfedError):  # it is named if it is used
+            parts.update(files_of(header)[1:])
+    return parts
+
+
+def _stem(file: Path) -> str:
+    return str(file).removesuffix(file.suffix).lower()
+
+
+def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files in order, and what was passed over."""
+    found: list[Path] = []
+    passed: list[Path] = []
+    seen: set[Path] = set()
+    for above, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
+        if (real := Path(above).resolve()) in seen:
+            passed.append(Path(above))
+            folders.clear()
+            continue
+        seen.add(real)
+        hidden = {name for name in (*folders, *names) if name[0] == "." or name == "__MACOSX"}
+        folders[:] = sorted({*folders} - hidden)
+        found += [Path(above, name) for name in names if name not in hidden]
+        passed += [Path(above, name) for name in sorted(hidden)]
+    return sorted(found), passed
+
+
+def _fail(error: OSError) -> None:
+    raise WardfedError(f"cannot read {error.filename}: {error.strerror}")

@@ -13,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wardfed_client.contract import Keys, Site
+from wardfed_client.data.examples.file_kinds import is_dicom, start_of
 from wardfed_client.data.examples.form import NOBODY, Identifiers, Indices
 from wardfed_client.data.examples.reading import Examples
-from wardfed_client.data.examples.sorting import is_dicom, start_of
-from wardfed_client.data.repeats import by_least_row
+from wardfed_client.data.repeats import by_least_row, copy_numbers
 from wardfed_client.data.row_keys import held_out
-from wardfed_client.privacy.row_record import copy_numbers
 from wardfed_client.settings.sections import folded, folded_code
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log

@@ -14,9 +14,9 @@ from PIL.TiffImagePlugin import TiffImageFile
 from pydicom import Dataset
 
 from wardfed_client.data.examples import dicom
+from wardfed_client.data.examples.file_kinds import is_dicom, start_of
 from wardfed_client.data.examples.form import NOBODY, Example, Identifiers
-from wardfed_client.data.examples.grey import WHITE, ends_of, shown
-from wardfed_client.data.examples.sorting import is_dicom, start_of
+from wardfed_client.data.examples.grey_scale import WHITE, ends_of, shown
 from wardfed_common.errors import WardfedError
 
 MOST_PIXELS = 80_000_000
@@ -73,10 +73,8 @@ def _naming(path: Path) -> Iterator[None]:
 def _photo(path: Path, opened: Image.Image) -> NDArray[Any]:
     tags: dict[int, Any] = dict(opened.tag_v2) if isinstance(opened, TiffImageFile) else {}
     bits = start_of(path)[_PNG_DEPTH] if opened.format == "PNG" else 8
-    bits, is_signed = (
-        tags.get(Base.BitsPerSample, [bits])[0],
-        tags.get(Base.SampleFormat) == _SIGNED,
-    )
+    bits = tags.get(Base.BitsPerSample, [bits])[0]
+    is_signed = tags.get(Base.SampleFormat) == _SIGNED
     image = ImageOps.exif_transpose(opened)
     if image.mode == "L" and not is_signed:
         return np.asarray(image)

@@ -10,13 +10,14 @@ from typing import Literal
 import numpy as np
 
 from wardfed_client.data.examples import arrays, listing
+from wardfed_client.data.examples.file_kinds import is_record
 from wardfed_client.data.examples.form import NOBODY, Example, Identifiers, Indices, Kind
-from wardfed_client.data.examples.gaps import bridged
 from wardfed_client.data.examples.labels import are_classes, labels_from, labels_in
-from wardfed_client.data.examples.listing import LABEL, column_named, texts_of
+from wardfed_client.data.examples.listing import LABEL, texts_of
+from wardfed_client.data.examples.signal_gaps import bridged
 from wardfed_client.data.examples.signal_table import FIRST_COLUMN, signals_in, whole_table
-from wardfed_client.data.examples.sorting import is_record
 from wardfed_client.data.tables.files import Table, read_table
+from wardfed_client.data.tables.headers import spelling_in
 from wardfed_client.data.tables.own_names import OwnNames, read_own_names
 from wardfed_client.data.tables.rows import Rows, read_features, read_rows
 from wardfed_client.settings.sections import Data, folded_code
@@ -53,7 +54,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class _Request:
+class _Options:
     data: Data
     own: OwnNames
     purpose: Purpose
@@ -86,17 +87,17 @@ def read_examples(
 ) -> Examples:
     """`samples`, the length of its signals, and `is_format_1` are of a saved model."""
     data = data.model_copy(update={"label": data.label or LABEL})
-    request = _Request(data, read_own_names(columns, data), purpose, samples, is_format_1, private)
+    options = _Options(data, read_own_names(columns, data), purpose, samples, is_format_1, private)
     if data.features:
-        examples = _from_features(path, columns, request)
+        examples = _from_features(path, columns, options)
     else:
         index, files = listing.locate(path)
         if index is None:
-            examples = _from_folders(path, files, request)
+            examples = _from_folders(path, files, options)
         elif index.suffix.lower() == ".npz":
-            examples = _from_arrays(index, request)
+            examples = _from_arrays(index, options)
         else:
-            examples = _from_table(index, files, request)
+            examples = _from_table(index, files, options)
     if not 0 < len(examples) <= MOST_EXAMPLES:
         raise WardfedError(f"{path} has {len(examples):,} examples, not 1 to {MOST_EXAMPLES:,}")
     if examples.kind == "signals" and not examples.files:
@@ -127,18 +128,18 @@ def _with_bridges(signal: Example, rate: int) -> Example:
     return Example(np.stack(leads), is_bridged=any(had_gaps))
 
 
-def _from_arrays(path: Path, request: _Request) -> Examples:
+def _from_arrays(path: Path, options: _Options) -> Examples:
     keys = arrays.keys_of(path)
     prefixes: tuple[str, ...] = ("", "train_", "val_")
-    if request.purpose != "train":
+    if options.purpose != "train":
         there = (
             p for p in ("", "test_", "val_", "train_") if {p + "images", p + "signals"} & {*keys}
         )
         prefixes = (next(there, ""),)
-    found = arrays.read_parts(path, prefixes)
+    found = arrays.read_subsets(path, prefixes)
     first = next(iter(found.values()))
     parts = [first, found["val_"]] if "val_" in found and first.prefix != "val_" else [first]
-    if first.prefix and request.purpose != "train":
+    if first.prefix and options.purpose != "train":
         log.info(f"using {first.prefix}{first.kind} of {path}")
     count = len(first.values)
 
@@ -153,28 +154,28 @@ def _from_arrays(path: Path, request: _Request) -> Examples:
         return [text for part in parts for text in part.texts(key)]
 
     labels = np.full(count, nan)
-    if request.purpose != "predict":
-        key = request.column(request.data.label)
+    if options.purpose != "predict":
+        key = options.column(options.data.label)
         key = key if arrays.key_named(path, first.prefix + key) else "labels"
-        labels = labels_from(texts(key), name, request.data, request.own)
-    patients = texts(request.column(request.patient)) if request.patient else []
+        labels = labels_from(texts(key), name, options.data, options.own)
+    patients = texts(options.column(options.patient)) if options.patient else []
     return Examples(first.kind, read, name, labels, patients, validation_from=count)
 
 
-def _from_folders(folder: Path, files: Sequence[Path], request: _Request) -> Examples:
-    if request.patient:
+def _from_folders(folder: Path, files: Sequence[Path], options: _Options) -> Examples:
+    if options.patient:
         raise WardfedError(
             f"data.patient needs a table of files in {folder}, with that column. Without the "
             "setting, files are grouped by their DICOM headers or their folders"
         )
-    examples = replace(_from_files(files, request), classes_in=folder)
-    if request.purpose == "predict":
+    examples = replace(_from_files(files, options), classes_in=folder)
+    if options.purpose == "predict":
         return examples
     names = listing.class_folders(folder, files)
-    return replace(examples, labels=labels_from(names, examples.name, request.data, request.own))
+    return replace(examples, labels=labels_from(names, examples.name, options.data, options.own))
 
 
-def _from_files(files: Sequence[Path], request: _Request) -> Examples:
+def _from_files(files: Sequence[Path], options: _Options) -> Examples:
     are_records = {*map(is_record, files)}
     if len(are_records) > 1:
         raise WardfedError(f"there are both images and WFDB records, from {files[0]} on")
@@ -182,11 +183,12 @@ def _from_files(files: Sequence[Path], request: _Request) -> Examples:
     if True in are_records:
         from wardfed_client.data.examples.wfdb_records import read_record
 
-        reader = partial(read_record, data=request.data, is_format_1=request.is_format_1)
+        reader = partial(read_record, data=options.data, is_format_1=options.is_format_1)
     else:
-        from wardfed_client.data.examples import format_1, pictures
+        from wardfed_client.data.examples import format_1_pictures, pictures
 
-        reader = format_1.picture_reader() if request.is_format_1 else pictures.read_picture
+        is_old = options.is_format_1
+        reader = format_1_pictures.picture_reader() if is_old else pictures.read_picture
     seen: list[Identifiers | None] = [None] * len(files)  # so that no header is parsed twice
 
     def read(index: int) -> Example:
@@ -204,19 +206,19 @@ def _from_files(files: Sequence[Path], request: _Request) -> Examples:
     )
 
 
-def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Examples:
+def _from_table(path: Path, files: Sequence[Path], options: _Options) -> Examples:
     """A table either lists files, or has a signal in each row."""
-    data, own, column = request.data, request.own, request.column
-    is_labelled, label = request.purpose != "predict", column(data.label)
-    table, has_header = _open(path, files, request)
-    if column_named(table, column(data.file)):
+    data, own, column = options.data, options.own, options.column
+    is_labelled, label = options.purpose != "predict", column(data.label)
+    table, has_header = _open(path, files, options)
+    if spelling_in(table.cells.columns, column(data.file)):
         files = files or listing.files_under(path.parent)
         named = listing.named_files(table, column(data.file), files)
         if unnamed := len(set(files) - set(named)):
             log.info(f"{unnamed:,} files are not in {path}, and are left out")
-        examples = _from_files(named, request)
+        examples = _from_files(named, options)
     else:
-        if not has_header and (is_labelled or _starts_with_labels(table, request)):
+        if not has_header and (is_labelled or _starts_with_labels(table, options)):
             label = FIRST_COLUMN
         signals = signals_in(table, [label, column(data.patient or label)], own.decimal)
         examples = Examples(
@@ -228,35 +230,35 @@ def _from_table(path: Path, files: Sequence[Path], request: _Request) -> Example
     if is_labelled:
         examples = replace(examples, labels=labels_in(table, label, data, own))
         _check_one_label_each(examples, table)
-    if request.patient:
-        examples = replace(examples, patients=texts_of(table, column(request.patient)))
+    if options.patient:
+        examples = replace(examples, patients=texts_of(table, column(options.patient)))
     return examples
 
 
-def _open(path: Path, files: Sequence[Path], request: _Request) -> tuple[Table, bool]:
+def _open(path: Path, files: Sequence[Path], options: _Options) -> tuple[Table, bool]:
     """A list of files is found by the study's names, whatever stands above or beside them."""
-    data, header = request.data, request.header
-    label = data.label if request.purpose != "predict" else None
-    names = [*map(request.column, filter(None, [data.file, label, request.patient]))]
-    own, private, wanted = request.own, request.private, dict(zip(names, names, strict=True))
+    data, header = options.data, options.header
+    label = data.label if options.purpose != "predict" else None
+    names = [*map(options.column, filter(None, [data.file, label, options.patient]))]
+    own, private, wanted = options.own, options.private, dict(zip(names, names, strict=True))
     try:
         return read_table(path, wanted, header, own=own, private=private), True
     except WardfedError:
         if files:
             raise
         table, has_header = whole_table(
-            path, request.column(data.label), header, own=own, private=private
+            path, options.column(data.label), header, own=own, private=private
         )
-        if column_named(table, names[0]):
+        if spelling_in(table.cells.columns, names[0]):
             raise
         return table, has_header
 
 
-def _starts_with_labels(table: Table, request: _Request) -> bool:
+def _starts_with_labels(table: Table, options: _Options) -> bool:
     """Of signals to predict, with no header. Where the model cuts or pads, width says nothing."""
-    if request.data.size and request.data.classes:
-        return are_classes(texts_of(table, FIRST_COLUMN), request.data, request.own)
-    return table.cells.width != request.samples
+    if options.data.size and options.data.classes:
+        return are_classes(texts_of(table, FIRST_COLUMN), options.data, options.own)
+    return table.cells.width != options.samples
 
 
 def _check_one_label_each(examples: Examples, table: Table) -> None:
@@ -270,11 +272,11 @@ def _check_one_label_each(examples: Examples, table: Table) -> None:
             )
 
 
-def _from_features(path: Path, columns: Path | None, request: _Request) -> Examples:
-    data, table = request.data, None
-    if request.purpose != "predict":
-        training = request.purpose == "train"
-        table = read_rows(path, data, "mlp", columns, training=training, private=request.private)
+def _from_features(path: Path, columns: Path | None, options: _Options) -> Examples:
+    data, table = options.data, None
+    if options.purpose != "predict":
+        training = options.purpose == "train"
+        table = read_rows(path, data, "mlp", columns, training=training, private=options.private)
     values = table.columns if table else read_features(path, data, columns)
     rows = np.stack([values[name] for name in data.features], axis=1, dtype=np.float32)
     return Examples(

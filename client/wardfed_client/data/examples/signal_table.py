@@ -26,28 +26,27 @@ def whole_table(
     path: Path,
     label: str,
     columns: Sequence[str] | None = None,
-    sheet: str | None = None,
     *,
     own: OwnNames | None = None,
     private: bool = False,
 ) -> tuple[Table, bool]:
     """Every column, and whether they have names. Those of a file with no header count from 1."""
-    first = [] if columns else _first_row(path, sheet, own)
+    first = [] if columns else _first_row(path, own)
     is_bare = _is_data(first, label)
     if is_bare:
         columns = [str(place + 1) for place in range(len(first))]
-    table = read_table(path, None, columns, sheet, own=own, private=private)
+    table = read_table(path, None, columns, own=own, private=private)
     if not len(table.rows):
         raise WardfedError(f"{path} has a header and no rows")
     return table, not is_bare
 
 
-def _first_row(path: Path, sheet: str | None, own: OwnNames | None) -> list[str]:
+def _first_row(path: Path, own: OwnNames | None) -> list[str]:
     """Below any title. `read_table` would take it for names, and refuse two equal samples."""
     if path.suffix.lower() in (*PARQUET, *LABELLED):
         return []
     if path.suffix.lower() in WORKBOOKS:
-        return read_table(path, None, None, sheet, own=own).cells.columns
+        return read_table(path, None, own=own).cells.columns
     with path.open("rb") as file:
         top, _ = as_utf8(file.read(_TOP))
     for line in top_lines(top):

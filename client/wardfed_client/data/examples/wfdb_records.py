@@ -11,9 +11,9 @@ import numpy as np
 import wfdb
 from scipy.signal import resample_poly
 
+from wardfed_client.data.examples.file_kinds import RECORD, is_record
 from wardfed_client.data.examples.form import Example
-from wardfed_client.data.examples.gaps import bridged
-from wardfed_client.data.examples.sorting import RECORD, is_record
+from wardfed_client.data.examples.signal_gaps import bridged
 from wardfed_client.settings.sections import Data, folded
 from wardfed_common.errors import WardfedError
 

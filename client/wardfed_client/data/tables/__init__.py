@@ -1,12 +1,4 @@
-"""Regressions on clinical tables.
+"""From a table, however it was saved, to a hospital's eligible rows as numbers.
 
-Data flows one way:
-
-    own_names, headers  →  text_files, workbooks, labelled_files  →  files, totals
-    →  cells, codes  →  levels, amounts, placeholders  →  conditions, patients
-    →  rows  →  terms, summary, safeguards  →  plan
-    →  glm, cox  →  fits  →  newton  →  scores, survival, inference  →  evaluation
-    →  model_file, reporting
-
-`cohort` and `problem` join these to the contract that the hospital drives.
+text_files, workbooks, labelled_files  →  files  →  cells, codes  →  levels, amounts  →  rows
 """

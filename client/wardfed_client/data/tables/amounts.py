@@ -44,9 +44,8 @@ def _missing(table: Table, column: str, data: Data) -> set[str]:
     missing, labels = missing_codes(column, data, table.own), table.labels[column]
     numbers = pl.Series([*labels.values()], dtype=pl.String).cast(pl.Float64, strict=False)
     is_recoded = any(folded_code(label) != code for code, label in labels.items())
-    if (
-        is_recoded and len(table.rows) and 2 * numbers.null_count() < len(numbers)
-    ):  # as after Stata's encode
+    # As after Stata's encode.
+    if is_recoded and len(table.rows) and 2 * numbers.null_count() < len(numbers):
         problem = "its values are codes, with numbers for labels. Store the numbers themselves"
         raise table.fault(column, 0, problem)
     return missing | {code for code, label in labels.items() if exact_code(label) in missing}

@@ -15,7 +15,7 @@ from polars.exceptions import PanicException, PolarsError
 from python_calamine import CalamineError
 
 from wardfed_client.data.tables.footers import headed_totals, notes_below
-from wardfed_client.data.tables.headers import Grid, Header, Sought, places_in
+from wardfed_client.data.tables.headers import Header, RawTable, Sought, places_in
 from wardfed_client.data.tables.labelled_files import READERS, read_labelled
 from wardfed_client.data.tables.memory import CELL, check_memory, too_large
 from wardfed_client.data.tables.own_names import OwnNames
@@ -114,7 +114,6 @@ def read_table(
     path: Path,
     wanted: Mapping[str, str] | None,
     columns: Sequence[str] | None = None,
-    sheet: str | None = None,
     label: str | None = None,
     *,
     own: OwnNames | None = None,
@@ -127,9 +126,8 @@ def read_table(
     `patient` finds the place of the patients' identifiers in the header.
     """
     path, own = find_table(path), own or OwnNames()
-    own = own.model_copy(update={"sheet": sheet or own.sheet})
-    grid = _read(path, Sought([*wanted.values()] if wanted else None, columns, label, own, private))
-    header, body, takes_all = grid.header, grid.body, not wanted
+    raw = _read(path, Sought([*wanted.values()] if wanted else None, columns, label, own, private))
+    header, body, takes_all = raw.header, raw.body, not wanted
     wanted = wanted or {name.strip(): name for name in header.names if name.strip()}
     places = places_in(path, header.names, wanted)
     cells = pl.DataFrame({column: _dated(body.to_series(at)) for column, at in places.items()})
@@ -148,14 +146,14 @@ def read_table(
         for row in notes_below(body, np.flatnonzero(filled), used):
             log.info("%s: row %d is a note, and is left out", path, rows[row])
             filled[row] = False
-    labels = {column: grid.labels.get(header.names[at], {}) for column, at in places.items()}
+    labels = {column: raw.labels.get(header.names[at], {}) for column, at in places.items()}
     at = patient(header.names)
     identifiers = None if at is None else body.to_series(at).rename(header.names[at].strip())
-    form = (grid.separator, own, private, grid.is_guessed, labels, identifiers)
+    form = (raw.separator, own, private, raw.is_guessed, labels, identifiers)
     return Table(path, cells, rows, wanted, *form).only(filled)
 
 
-def _read(path: Path, sought: Sought) -> Grid:
+def _read(path: Path, sought: Sought) -> RawTable:
     suffix = path.suffix.lower()
     try:
         if path.stat().st_size > LARGEST_FILE:
@@ -176,12 +174,12 @@ def _read(path: Path, sought: Sought) -> Grid:
         raise WardfedError(f"cannot read {path} as a table: {str(error).splitlines()[0]}") from None
 
 
-def _read_parquet(path: Path) -> Grid:
+def _read_parquet(path: Path) -> RawTable:
     scan = pl.scan_parquet(path, glob=False)
     rows = scan.select(pl.len()).collect().item()
     check_memory(path, CELL * rows * len(scan.collect_schema()))
     body = pl.read_parquet(path, glob=False)
-    return Grid(Header(body.columns, 0, 0), body)
+    return RawTable(Header(body.columns, 0, 0), body)
 
 
 def _dated(cells: pl.Series) -> pl.Series:

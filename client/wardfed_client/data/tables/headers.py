@@ -1,6 +1,6 @@
 """Finds the header among a table's first rows, and the study's columns in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Grid:
+class RawTable:
     """A file's header and every column under it."""
 
     header: Header
@@ -72,6 +72,11 @@ def find_header(top: Sequence[Sequence[str]], sought: Sought) -> Header:
     if wanted is None:  # a header may leave a few columns unnamed, such as pandas' index
         at = next(at for at, count in enumerate(counts) if count >= max(2 * most / 3, min(2, most)))
     return Header(top[at], at + 1, most)
+
+
+def spelling_in(names: Iterable[str], name: str) -> str | None:
+    """The first of `names` that is this one, whatever its letter case."""
+    return next((each for each in names if folded(each) == folded(name)), None)
 
 
 def has_label(row: Sequence[str], sought: Sought) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from wardfed_client.data.tables.headers import Grid, Header, Sought
+from wardfed_client.data.tables.headers import Header, RawTable, Sought
 from wardfed_client.data.tables.memory import check_memory
 from wardfed_client.settings.sections import exact_code
 from wardfed_common.errors import WardfedError
@@ -23,7 +23,7 @@ READERS = {
 _CELL = 50  # bytes: the library makes a Python object of each
 
 
-def read_labelled(path: Path, sought: Sought) -> Grid:
+def read_labelled(path: Path, sought: Sought) -> RawTable:
     import pyreadstat
 
     read = getattr(pyreadstat, READERS[path.suffix.lower()])
@@ -47,7 +47,7 @@ def read_labelled(path: Path, sought: Sought) -> Grid:
     singles = [name for name, kind in about.readstat_variable_types.items() if kind == "float"]
     body = body.cast({name: pl.Float32 for name in singles if body[name].dtype.is_float()})
     by_code = {name: _by_code(each) for name, each in labels.items() if each}
-    return Grid(Header(body.columns, 0, 0), body, labels=by_code)
+    return RawTable(Header(body.columns, 0, 0), body, labels=by_code)
 
 
 def write_labelled(

@@ -16,8 +16,8 @@ import polars as pl
 
 from wardfed_client.data.tables.headers import (
     HEADER_WITHIN,
-    Grid,
     Header,
+    RawTable,
     Sought,
     find_header,
     places_in,
@@ -77,7 +77,7 @@ def top_lines(data: bytes) -> list[str]:
     return [file.readline(_LONGEST_LINE) for _ in range(HEADER_WITHIN)]
 
 
-def read_text(path: Path, sought: Sought) -> Grid:
+def read_text(path: Path, sought: Sought) -> RawTable:
     check_memory(path, 2 * path.stat().st_size)
     data, is_guessed = as_utf8(path.read_bytes(), sought.own.encoding)
     lines = top_lines(data)
@@ -100,7 +100,7 @@ def read_text(path: Path, sought: Sought) -> Grid:
             "a lone quotation mark makes one cell of the rows that follow. If it means the same "
             "as above, write the value out. If it opens a note, take out the note's line breaks",
         )
-    return Grid(layout.header, body, layout.separator, is_guessed)
+    return RawTable(layout.header, body, layout.separator, is_guessed)
 
 
 def _lines(data: bytes) -> io.TextIOWrapper:
@@ -122,8 +122,7 @@ def _layout(path: Path, data: bytes, lines: Sequence[str], sought: Sought) -> _L
     separator = max(headers, key=fit)
     header = headers[separator]
     above = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for _ in islice(above, header.rows_above_data):
-        pass
+    list(islice(above, header.rows_above_data))  # to count their lines
     rows = [row for row in tops[separator][header.rows_above_data :] if _has_value(row)]
     has_row_names = sought.own.row_names
     if has_row_names is None and not sought.is_private:

@@ -11,8 +11,8 @@ from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 
 from wardfed_client.data.tables.headers import (
     HEADER_WITHIN,
-    Grid,
     Header,
+    RawTable,
     Sought,
     find_header,
     has_label,
@@ -29,7 +29,7 @@ Cells = list[list[object]]
 _THREE_DECIMALS = re.compile(r".*\.\d{3}")
 
 
-def read_workbook(path: Path, sought: Sought) -> Grid:
+def read_workbook(path: Path, sought: Sought) -> RawTable:
     check_memory(path, 4 * _unpacked_size(path))
     with path.open("rb") as file:  # so that it is known by its content, whatever its suffix
         book = CalamineWorkbook.from_filelike(file)
@@ -56,7 +56,7 @@ def read_workbook(path: Path, sought: Sought) -> Grid:
         rows[index] = [None] * len(rows[index])
     columns = [*zip(*rows[above:], strict=True)][left:] or [()] * len(header.names)
     texts = (pl.Series(str(at), map(_text, cells), pl.String) for at, cells in enumerate(columns))
-    return Grid(header, pl.DataFrame([*texts]))
+    return RawTable(header, pl.DataFrame([*texts]))
 
 
 def _unpacked_size(path: Path) -> int:

@@ -1,6 +1,7 @@
-"""Commands that score and export a model, and that deal a data set out for a simulation."""
+"""Commands that apply, score and export a saved model."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,9 @@ from wardfed_deploy.cli import options
 app = typer.Typer()
 
 ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A hospital's model folder.")]
+Hospital = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Use this hospital's own intercept.")
+]
 Factory = Annotated[
     Path | None,
     typer.Option("--study", metavar="STUDY", help="For a custom network: its study file."),
@@ -19,13 +23,26 @@ Factory = Annotated[
 
 
 @app.command()
+def predict(
+    model: ModelDir,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The rows to predict for.")],
+    columns: options.Columns = None,
+    hospital: Hospital = None,
+    study: Factory = None,
+) -> None:
+    """Print a prediction for each row, as CSV."""
+    from wardfed_client.prediction.predict import predict
+    from wardfed_client.results.spreadsheet import as_csv
+
+    sys.stdout.buffer.write(as_csv(predict(model, data, columns, hospital, study)).encode())
+
+
+@app.command()
 def evaluate(
     model: ModelDir,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A test set, with its labels.")],
     columns: options.Columns = None,
-    hospital: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Use this hospital's own intercept.")
-    ] = None,
+    hospital: Hospital = None,
     study: Factory = None,
 ) -> None:
     """Score a model on a test set, and print the figures as JSON."""
@@ -61,40 +78,3 @@ def export(
 
         export(model, out, study, data)
     print(f"Wrote {out}")
-
-
-@app.command()
-def split(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, an .npz or a folder.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, for `simulate --data`.")],
-    hospitals: Annotated[int | None, typer.Option(min=3, help="How many to deal to.")] = None,
-    by: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Or else one for each of its values.")
-    ] = None,
-    dirichlet: Annotated[
-        float | None,
-        typer.Option(
-            metavar="ALPHA", help="Skew the labels: 0.1 is severe, 10 mild. Default: even."
-        ),
-    ] = None,
-    label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The labels to skew by.")
-    ] = None,
-    patient: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Keep each patient in one hospital.")
-    ] = None,
-    file: Annotated[str, typer.Option(metavar="COLUMN", help="That names the files.")] = "file",
-    local_servers: Annotated[int, typer.Option(min=0, help="In the federation file.")] = 0,
-    seed: Annotated[int, typer.Option(min=0, help="Of the deal.")] = 0,
-) -> None:
-    """Deal a data set out to simulated hospitals, with a federation file."""
-    from wardfed_client.networks import needing_torch
-    from wardfed_deploy.simulation.split import FEDERATION, Deal, split
-
-    with needing_torch():
-        counts = split(
-            data, out, Deal(hospitals, by, dirichlet, label, patient, seed, file), local_servers
-        )
-    for name, count in counts.items():
-        print(f"{name}: {count:,}")
-    print(f"Next: wardfed simulate {out / FEDERATION} STUDY --data {out} --out DIR")

@@ -16,7 +16,7 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
 from wardfed_client.data.examples.dicom import PHYSICAL, rescaling_of
 from wardfed_client.data.examples.form import Example
-from wardfed_client.data.examples.grey import WHITE
+from wardfed_client.data.examples.grey_scale import WHITE
 from wardfed_client.data.examples.pictures import read_picture, read_with
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log

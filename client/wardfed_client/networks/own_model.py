@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.training import trained
 from wardfed_client.contract import Census, Cohort, Site
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.row_keys import held_out
 from wardfed_client.networks import set_up
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over, with_validation

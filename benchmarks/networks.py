@@ -21,15 +21,14 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import plain_sums
 import tomli_w
 import torch
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.prediction.evaluate import evaluate
-from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import read_study
-from wardfed_common.crypto.fixed_point import Values
 from wardfed_deploy.simulation.run import simulate
 from wardfed_deploy.simulation.split import FEDERATION, Deal, split
 
@@ -70,27 +69,10 @@ def unrounded(study: Path, files: list[Path]) -> tuple[Path, np.ndarray, dict[st
     """
     settings = read_study(study)
     cohorts = {file.stem: read_cohort(Site(file.stem, settings, study, file)) for file in files}
-    total = sum(cohort.statistics() for cohort in cohorts.values())
-    rows = sum(len(cohort.row_keys) for cohort in cohorts.values())
-    census = Census(total, total, rows, tuple(sorted(cohorts)))
-    problems = [cohort.problem(census) for cohort in cohorts.values()]
-    methods, rounds = [problem.method for problem in problems], settings.training.rounds
-    progress, owns, curve = methods[0].start(Progress()), [{}] * len(files), []
-    while progress.repeat or len(curve) < rounds:
-        if not progress.repeat:
-            steps = zip(methods, owns, strict=True)
-            owns = [method.step(own, progress.centre, len(curve) + 1) for method, own in steps]
-        parts = [method.candidate(own, progress) for method, own in zip(methods, owns, strict=True)]
-        summed = Values(sum(part.wide for part in parts), sum(part.narrow for part in parts))
-        progress = methods[0].absorb(progress.notes, summed, all_fresh=True)
-        if not progress.repeat:
-            curve.append(progress.notes["curve"][-1, 1:3])
-    evaluation = sum(problem.evaluation(progress) for problem in problems)
-    outcome = Outcome(evaluation, False, "it ran all its rounds", rounds, census.hospitals, total)
-    folder, figures = new_folder(study.parent), problems[0].metrics(progress, evaluation)
-    problems[0].save(folder, progress, outcome)
+    folder = new_folder(study.parent)
+    figures, methods, progress = plain_sums.run(cohorts, settings.training, folder)
     last = sum(method.share * method.training_loss() for method in methods), figures["loss"]
-    return folder / "model", np.vstack([*curve, last]), figures
+    return folder / "model", np.vstack([progress.notes["curve"][:, 1:3], last]), figures
 
 
 def files_in(hospitals: Path) -> list[Path]:

@@ -21,15 +21,14 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import plain_sums
 import polars as pl
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.privacy.releases import Releases
-from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import Study
-from wardfed_common.crypto.fixed_point import Values
 from wardfed_deploy.simulation.split import Deal, split
 
 ROOT = Path(__file__).parent.parent
@@ -42,27 +41,11 @@ def trained(table: dict, files: list[Path], work: Path) -> Path:
     """Returns the model's folder."""
     study, out = Study.model_validate(table), Path(tempfile.mkdtemp(dir=work))
     sites = [Site(file.stem, study, out / "study.toml", file) for file in sorted(files)]
-    cohorts = [
-        Releases(site, out / site.name).read_cohort() if study.privacy else read_cohort(site)
+    cohorts = {
+        site.name: read_cohort(site, Releases(site, out / site.name) if study.privacy else None)
         for site in sites
-    ]
-    total = sum(cohort.statistics() for cohort in cohorts)
-    rows = sum(len(cohort.row_keys) for cohort in cohorts)
-    census = Census(total, total, rows, tuple(site.name for site in sites))
-    problems = [cohort.problem(census) for cohort in cohorts]
-    methods = [problem.method for problem in problems]
-    progress, owns, round_ = methods[0].start(Progress()), [{} for _ in sites], 0
-    while progress.repeat or round_ < study.training.rounds:
-        if not progress.repeat:
-            round_ += 1
-            owns = [m.step(o, progress.centre, round_) for m, o in zip(methods, owns, strict=True)]
-        parts = [m.candidate(own, progress) for m, own in zip(methods, owns, strict=True)]
-        summed = Values(sum(part.wide for part in parts), sum(part.narrow for part in parts))
-        progress = methods[0].absorb(progress.notes, summed, True)
-        if progress.distance <= study.training.tolerance:
-            break
-    outcome = Outcome(None, True, "", round_, census.hospitals, np.zeros((0, 3)))
-    problems[0].save(out, progress, outcome)
+    }
+    plain_sums.run(cohorts, study.training, out)
     return out / "model"
 
 

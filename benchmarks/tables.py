@@ -21,7 +21,7 @@ import numpy as np
 import polars as pl
 
 from wardfed_client.contract import Census, Site
-from wardfed_client.models.regression.cohort import read_table_cohort
+from wardfed_client.models.regression.cohort import read_regression
 from wardfed_client.program import Progress
 from wardfed_client.settings.study import Study
 
@@ -56,7 +56,7 @@ def write(folder: Path, rows: int) -> None:
 def prepare(file: Path) -> tuple[float, float, float]:
     """Seconds to prepare, the peak gigabytes that it added, and seconds for one round."""
     idle, start = peak_gigabytes(), time.perf_counter()
-    cohort = read_table_cohort(Site("a", STUDY, Path("study.toml"), file))
+    cohort = read_regression(Site("a", STUDY, Path("study.toml"), file))
     total = cohort.statistics()
     problem = cohort.problem(Census(total, total, len(cohort.row_keys), ("a",)))
     assert len(problem.part.fits[0].sample) == len(cohort.row_keys)

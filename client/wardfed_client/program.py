@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wardfed_common.crypto.fixed_point import Floats, Values, Vector
+from wardfed_common.errors import StudyError
 from wardfed_common.wire_pb2 import Exposure
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -84,8 +85,8 @@ class Rounds:
     """MEANS or PRODUCTS, from `wire.proto`. It decides whose last candidate may be held."""
 
 
-class Ended(Exception):
-    """Raised at a step that cannot be made, as the study has ended. Catch it to give what there is so far."""
+class Ended(StudyError):
+    """Raised at a step, as the study has ended early. Catch it to give what there is so far."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from in_memory import InMemory
 from table_studies import FEATURES, OUTCOMES, write_tables
 from wardfed_client.contract import Site
 from wardfed_client.privacy.releases import Releases
+from wardfed_client.runtime.disclosure import cohort_under
 from wardfed_client.settings.study import read_study
 from wardfed_common.crypto import sealed_sum
 from wardfed_common.protocol.answers import fresh
@@ -38,7 +39,8 @@ def world_of(folder, frames, table, monkeypatch):
 
 
 def private_cohort(study, file, state, name="a"):
-    return Releases(Site(name, read_study(study), study, file), state).read_cohort()
+    site = Site(name, read_study(study), study, file)
+    return cohort_under(Releases(site, state), site)
 
 
 @dataclass(frozen=True)

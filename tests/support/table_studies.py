@@ -89,7 +89,7 @@ def run_study(folder, frames, study, absent=0.0, before=None):
             break
     evaluation = total_of(problem.evaluation(progress) for problem in problems.values()).wide
     cause = "it converged" if converged else "it reached training.rounds"
-    outcome = Outcome(evaluation, converged, cause, round_, census.hospitals, np.array(history))
+    outcome = Outcome(converged, cause, round_, census.hospitals, {}, evaluation, np.array(history))
     metrics = next(iter(problems.values())).metrics(progress, evaluation)
     return Run(folder, problems, progress, outcome, metrics)
 

@@ -12,7 +12,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.contract import Census, Cohort, Grouped, Keys
+from wardfed_client.contract import Census, Cohort, Keys
 from wardfed_client.data.repeats import copy_numbers
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError

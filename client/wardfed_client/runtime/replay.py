@@ -34,7 +34,8 @@ class Replay:
         self._waiting: Pending = {}
         self._branches: dict[str, Replay] = {}
         try:
-            step = (self._program.throw if isinstance(reply, Ended) else self._program.send)(reply)  # type: ignore[arg-type]
+            program = self._program
+            step = program.throw(reply) if isinstance(reply, Ended) else program.send(reply)
         except StopIteration as end:
             self.value = end.value
             return

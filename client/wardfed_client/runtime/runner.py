@@ -48,12 +48,12 @@ class Runner:
 
     def result(self, state: State, cause: str) -> Result:
         """Of a study that has ended, for this `cause`, with whatever has been summed."""
-        state, pending = self.settle(state, 0.0, has_rounds=False)
-        assert self._running
-        (replay, _), self._running = self._running, None
-        if any(state.progress[key].repeat for key in pending if key in state.progress):
-            raise StudyError(f"{cause}, before an overflow could be put right")
         try:
+            state, pending = self.settle(state, 0.0, has_rounds=False)
+            if any(state.progress[key].repeat for key in pending if key in state.progress):
+                raise StudyError(f"{cause}, before an overflow could be put right")
+            assert self._running
+            (replay, _), self._running = self._running, None
             while pending:
                 pending = replay.advance(dict.fromkeys(pending, Ended()))
         except Ended:

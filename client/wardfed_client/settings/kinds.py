@@ -128,7 +128,9 @@ def _factory(data: Data, model: Model) -> None:
 
 
 def _regression_of(*outcome: Check, is_private: bool = False) -> Kind:
-    private = "wardfed_client.models.private.regression:read_regression" if is_private else None
+    private = (
+        "wardfed_client.models.private.regression:read_private_regression" if is_private else None
+    )
     checks = (_regression, *outcome, _terms)
     return Kind(REGRESSION, checks, private_reader=private, shares_noise=is_private)
 

@@ -1,7 +1,5 @@
 """The reported ε against a second accountant, and an attacker who tells neighbours apart."""
 
-from dataclasses import replace
-
 import numpy as np
 import polars as pl
 import pytest
@@ -14,7 +12,7 @@ from wardfed_client.contract import Census
 from wardfed_client.privacy.budget import Release, statement
 from wardfed_client.privacy.checks import far_sums
 from wardfed_client.privacy.noise import Noise, gaussian
-from wardfed_client.program import Progress
+from wardfed_client.program import Progress, Rounds
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Values
@@ -106,19 +104,23 @@ def transcripts(tmp_path, outcome, canary, privacy=BUDGET):
         private_cohort(study, file, tmp_path / name)
         for name, file in write_tables(tmp_path, frames).items()
     ]
-    noises = [Recording(bytes(32), each.noise.schedule, each.noise.honest) for each in cohorts]
-    cohorts = [replace(each, noise=noise) for each, noise in zip(cohorts, noises, strict=True)]
+    noises = [Recording(bytes(32), cohorts[0].releases.noise.schedule, 2) for _ in cohorts]
+    for cohort, noise in zip(cohorts, noises, strict=True):
+        object.__setattr__(cohort.releases, "_noise", lambda *_, noise=noise, **__: noise)
     total, _ = (cohort.statistics() for cohort in cohorts)
-    problems = [cohort.problem(Census(total, total, 0, ("a",))) for cohort in cohorts]
-    progress = problems[0].start(Progress())
-    for round_ in range(1, 11):
-        own, _ = (problem.step({}, progress.centre, round_) for problem in problems)
-        progress = problems[0].absorb(progress.notes, Values(own["candidate"]), True)
-    for problem in problems:
-        cohort = problem.cohort
-        cohort.noise.added("checks", 0, far_sums(cohort.numbers, cohort.usual(problem.census)))
-        cohort.noise.added("checks", 1, problem.agreement(progress))
-        problem.evaluation(progress)
+    census = Census(total, total, 0, ("a",))
+    for cohort in cohorts:
+        cohort.releases.noise.added("checks", 0, far_sums(cohort.numbers, cohort.usual(census)))
+    programs, progress, round_ = [cohort.program(census) for cohort in cohorts], None, 0
+    while isinstance((steps := [each.send(progress) for each in programs])[0], Rounds):
+        progress = steps[0].method.start(Progress())
+        while not progress.is_done:
+            round_ += 1
+            own, _ = (step.method.step({}, progress.centre, round_) for step in steps)
+            progress = steps[0].method.absorb(progress.notes, Values(own["candidate"]), True)
+    assert round_ == SHORT["rounds"]
+    for step in steps:
+        step.make()
     return noises
 
 

@@ -79,7 +79,7 @@ def test_a_patient_with_many_images_moves_each_sum_by_at_most_one(tmp_path, monk
         for round_ in range(1, QUICK["rounds"] + 1):
             problem.method.step({}, None, round_)
         problem.cohort.noise.added("checks", 1, problem.agreement(Progress()))
-        problem.evaluation(Progress())
+        problem.noisy_scores(Progress())
     schedule = problem.cohort.noise.schedule
     paid = [(name, n) for name, each in schedule.items() for n in range(each.times)]
     paid.remove(("checks", 0))  # of the columns with bounds, which pictures do not have
@@ -155,9 +155,7 @@ def test_the_report_warns_where_risks_lie_too_close_for_its_bins(tmp_path, sharp
     score = score_of(score_sums(0.3 + sharpness * eta[None], y, 2), 1.0, 2, 1.0)
     lost = roc_auc_score(y, eta) - score.value
     assert 0 < lost < score.ties / 2
-    outcome = Outcome(
-        evaluation=np.zeros(48), converged=False, cause="", rounds=6, hospitals=("a",), history=[]
-    )
+    outcome = Outcome(False, "", 6, ("a",), evaluation=np.zeros(48))
     write_report(tmp_path, read_study(cnn_study(tmp_path)), outcome, score, [])
     assert ("far too low" in (tmp_path / "report.html").read_text()) == (lost > 0.05) == is_coarse
 

@@ -9,7 +9,6 @@ import pytest
 from in_memory import InMemory
 from pooled_fits import gaps, pool
 from table_studies import patients
-from wardfed_client.runtime import shared_state
 from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.payload import Payload
@@ -70,9 +69,7 @@ def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
     spy, payload = world.hospitals["h01"], world.requests[-1]
     request = Request.FromString(payload.body)
     assert request.step == FINISH
-    census = shared_state.follow(
-        request, payload.blobs, spy.kit.hospital_keys(request.key_id), spy.cohort.problem
-    ).census
+    census = spy._follow(request, payload).census
     assert np.array_equal(census.first, census.latest)
     assert SET_UP in [Request.FromString(each.body).step for each in world.requests]
 

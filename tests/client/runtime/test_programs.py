@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import pytest
 import safetensors.numpy
-from wardfed_client.models.table import Table
 
 from harness import ROOT
 from private_studies import totals_seen, world_of
 from wardfed_client.algorithms.gradient_method import GradientMethod
+from wardfed_client.models.table import TableCohort
 from wardfed_client.program import Result, Rounds, Sum, unless_ended
 from wardfed_client.runtime.replay import Replay
 from wardfed_client.settings.kinds import KINDS, Kind
@@ -48,7 +48,7 @@ def study_of(tmp_path, monkeypatch):
         module = ModuleType("wardfed_client.models.median")
         exec(EXAMPLE, vars(module))
         if program:
-            module.read_median = type("Own", (Table,), {"width": 1, "program": program}).read
+            module.read_median = type("Own", (TableCohort,), {"width": 1, "program": program}).read
         monkeypatch.setitem(sys.modules, module.__name__, module)
         monkeypatch.setitem(KINDS, "median", eval(re.search(r'"median": (Kind.*?)`', PAGE)[1]))
         table = {"name": "s", "data": {"label": "days"}, "model": {"kind": "median"}}

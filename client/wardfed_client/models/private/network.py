@@ -42,8 +42,6 @@ class PrivateExamples(Cohort):
     patient: NDArray[np.intp]
     """A number for the patient of each example in use."""
 
-    smallest_change = 1
-
     @property
     def noise(self) -> Noise:
         return self.releases.noise

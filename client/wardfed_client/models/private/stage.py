@@ -26,8 +26,8 @@ def opened(noise: Noise, release: str, total: Vector) -> tuple[Vector, float]:
 @dataclass(frozen=True)
 class Stage:
     noise: Noise
-    release: str
     edition: int
+    release: str
     first_round: int
     first: Blocks
     """What is known from earlier totals. Each sum is taken at such a point, and moves it on."""

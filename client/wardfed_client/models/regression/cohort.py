@@ -1,38 +1,36 @@
-"""A hospital's table as a cohort: read and checked, before anything is shared."""
+"""A table for a regression: its set-up sum, what hides a patient in it, and its program."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, pack, unpack
-from wardfed_client.checks.columns import Columns
-from wardfed_client.contract import Census, Keys, Site
+from wardfed_client.algorithms.training import trained
+from wardfed_client.contract import Census, Site
 from wardfed_client.data import repeats
-from wardfed_client.data.row_keys import held_out, row_keys
-from wardfed_client.data.tables.rows import Mask, Rows, columns_of, no_rows, read_rows
+from wardfed_client.data.row_keys import held_out
+from wardfed_client.data.tables.rows import Mask, no_rows
 from wardfed_client.models.regression import safeguards, set_up
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.families.family import Family
 from wardfed_client.models.regression.program import TableProblem
 from wardfed_client.models.regression.terms import Term, terms_of
+from wardfed_client.models.table import TableCohort
+from wardfed_client.program import Program, Result
 from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
+from wardfed_common.wire_pb2 import MEANS, PRODUCTS
 
 MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
 
 
 @dataclass(frozen=True)
-class TableCohort:
-    site: Site
-    data: Data
-    rows: Rows
-    row_keys: Keys
-
+class Regression(TableCohort):
     @cached_property
     def terms(self) -> tuple[Term, ...]:
         return terms_of(self.data, self.site.study.model)
@@ -45,29 +43,21 @@ class TableCohort:
     @property
     def smallest_change(self) -> int:
         """A holdout splits a change in two, and the smaller part must hide a patient too."""
-        smaller_part = min(self.data.holdout, 1 - self.data.holdout) or 1
-        return ceil(max(safeguards.hiding_rows(self.terms), 2 * self.width) / smaller_part)
+        return ceil(max(safeguards.hiding_rows(self.terms), 2 * self.width) / self._smaller_part)
+
+    def fewest_summed(self, patients: int) -> int:
+        """The two fits give the sums of each side of a holdout."""
+        return round(patients * self._smaller_part)
+
+    @property
+    def _smaller_part(self) -> float:
+        return min(self.data.holdout, 1 - self.data.holdout) or 1
 
     @cached_property
     def held(self) -> Mask:
-        seed = self.site.study.training.seed
-        keys = (
-            repeats.by_least_row(self.row_keys, self.patients)
-            if self.data.holdout
-            else self.row_keys
-        )
-        return held_out(keys, self.data.holdout, seed, self.site.name)
-
-    @property
-    def patients(self) -> Keys:
-        return self.row_keys if self.rows.patients is None else self.rows.patients
-
-    @cached_property
-    def columns(self) -> Columns:
-        return columns_of(self.rows, self.data, self.row_keys).sample(self.patients)
-
-    def only(self, keep: Mask) -> "TableCohort":
-        return replace(self, rows=self.rows.only(keep), row_keys=self.row_keys[keep])
+        share = self.data.holdout
+        keys = repeats.by_least_row(self.keys, self.patients) if share else self.keys
+        return held_out(keys, share, self.site.study.training.seed, self.site.name)
 
     def lone_patient(self, among: Mask) -> str | None:
         sums = self._sums if among.all() else self.only(among)._sums
@@ -88,6 +78,10 @@ class TableCohort:
     def statistics(self) -> Vector:
         return pack(self._sums)
 
+    def program(self, census: Census) -> Program[Result]:
+        problem, by_gradient = self.problem(census), self.site.study.training.by_gradient
+        return trained(problem.method, MEANS if by_gradient else PRODUCTS, problem)
+
     def problem(self, census: Census) -> TableProblem:
         study, data, rows = self.site.study, self.data, self.rows
         like = set_up.summarise(no_rows(data), np.zeros(0, dtype=bool), data, study.model)
@@ -101,25 +95,13 @@ class TableCohort:
         return TableProblem(plan, self.site.name, census, rows.at(order), held[order])
 
 
-def read_table_cohort(site: Site) -> TableCohort:
-    data, model = site.study.data, site.study.model
-    if data is None:
-        raise WardfedError(f"a {model.kind} model needs a [data] section")
-    family = family_of(data, model)
+def read_regression(site: Site) -> Regression:
+    family = family_of(site.study.data or Data(), site.study.model)
     _check_training(site.study, family)
-    rows, private = no_rows(data), site.study.privacy is not None
-    if site.data:
-        rows = read_rows(
-            site.data,
-            data,
-            site.columns,
-            counts=family.label_is_count,
-            training=True,
-            private=private,
-        )
-    if len(rows) * len(terms_of(data, model)) > MOST_CELLS:
+    cohort = Regression.read(site, family.label_is_count)
+    if len(cohort.rows) * len(cohort.terms) > MOST_CELLS:
         raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
-    return TableCohort(site, data, rows, row_keys(rows))
+    return cohort
 
 
 def _check_training(study: Study, family: Family) -> None:

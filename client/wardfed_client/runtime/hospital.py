@@ -134,7 +134,7 @@ class Hospital:
         if request.step == SET_UP:
             values = self._disclosure.set_up(cohort, state.census is None, request.hospitals)
             return self._seal(request, state, SET_UP, values, answer)
-        state, pending = self._runner.settle(state, request.stop_below, request.step == TRAIN)
+        state, pending = self._runner.settle(state, request)
         assert state.census
         self._disclosure.compare(cohort, state.census, state.comparison)
         answer.done, answer.converged = is_last(pending), state.converged

@@ -14,7 +14,7 @@ from wardfed_client.runtime.shared_state import SET_UP, State
 from wardfed_common.crypto.fixed_point import Values
 from wardfed_common.errors import StudyError
 from wardfed_common.protocol.answers import fresh
-from wardfed_common.wire_pb2 import TRAIN, Sum
+from wardfed_common.wire_pb2 import FINISH, TRAIN, Request, Sum
 
 
 class Runner:
@@ -24,18 +24,18 @@ class Runner:
         self._program = program
         self._running: tuple[Replay, Mapping[str, int]] | None = None
 
-    def settle(self, state: State, stop_below: float, has_rounds: bool) -> tuple[State, Pending]:
-        """Begins and ends rounds, until each pending step needs a sum."""
+    def settle(self, state: State, request: Request) -> tuple[State, Pending]:
+        """Begins and ends rounds, as the request's step allows, until each step needs a sum."""
         while True:
             pending, ended = self._advance(state), state.ended
             for key, step in pending.items():
                 if isinstance(step, Rounds):
-                    state = _settled(state, key, step, stop_below, has_rounds)
+                    state = _settled(state, key, step, request)
             if state.ended == ended:
                 return state, pending
 
     def absorb(self, state: State, total: Sum, values: Values) -> State:
-        state, pending = self.settle(state, 0.0, has_rounds=total.layout.step == TRAIN)
+        state, pending = self.settle(state, Request(step=total.layout.step))
         state = replace(state, exchange=total.exchange, comparison=np.zeros(0))
         for key, part in _split(values, pending, state).items():
             if isinstance(step := pending[key], Rounds):
@@ -49,7 +49,7 @@ class Runner:
     def result(self, state: State, cause: str) -> Result:
         """Of a study that has ended, for this `cause`, with whatever has been summed."""
         try:
-            state, pending = self.settle(state, 0.0, has_rounds=False)
+            state, pending = self.settle(state, Request(step=FINISH))
             if any(state.progress[key].repeat for key in pending if key in state.progress):
                 raise StudyError(f"{cause}, before an overflow could be put right")
             assert self._running
@@ -105,14 +105,15 @@ def _split(total: Values, pending: Pending, state: State) -> dict[str, Values]:
     return parts
 
 
-def _settled(state: State, key: str, step: Rounds, stop_below: float, has_rounds: bool) -> State:
+def _settled(state: State, key: str, step: Rounds, request: Request) -> State:
     if key not in state.begun:
         before = state.progress.get(key, Progress())
         started = replace(step.method.start(before), history=before.history)
         state = replace(state, progress={**state.progress, key: started}, begun=[*state.begun, key])
     progress = state.progress[key]
-    agrees = 0 < stop_below >= progress.distance
-    if progress.repeat or (has_rounds and not agrees and not progress.is_done):
+    agrees, has_rounds = 0 < request.stop_below >= progress.distance, request.step == TRAIN
+    is_void = progress.repeat or (request.step == FINISH and not len(progress.history))
+    if is_void or (has_rounds and not agrees and not progress.is_done):
         return state
     return _ended(replace(state, converged=state.converged and (agrees or has_rounds)), key)
 

@@ -50,11 +50,10 @@ def study_of(tmp_path, monkeypatch):
         if program:
             module.read_median = type("Own", (TableCohort,), {"width": 1, "program": program}).read
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        monkeypatch.setitem(KINDS, "median", eval(re.search(r'"median": (Kind.*?)`', PAGE)[1]))
+        monkeypatch.setitem(KINDS, "median", Kind(re.search(r'Kind\("(.*?)"', PAGE)[1]))
         table = {"name": "s", "data": {"label": "days"}, "model": {"kind": "median"}}
         return world_of(tmp_path / folder, frames, table | sections, monkeypatch)
 
-    assert Kind
     return make
 
 
@@ -188,12 +187,15 @@ def test_a_study_that_ends_early_gives_what_it_has_or_says_that_it_has_nothing(s
         world.is_away = lambda name, request, _: name == "h2" and request.exchange > 6
         return world.run_to_the_end()
 
-    def needy(cohort, census):
-        yield from mean_of(cohort, census, cohort.rows.columns["days"])
-        yield Sum(lambda: 1)
+    def modest(cohort, census):
+        mean = yield from mean_of(cohort, census, cohort.rows.columns["days"])
+        total = yield from unless_ended(Sum(lambda: 1))
+        return Result({"mean": mean, "has_total": total is not None}, lambda *_: None)
 
-    assert set(run(moments, "some")["metrics"]) == {"variance", "above", "root"} or True
-    summary = run(needy, "none")
+    summary = run(modest, "some")
+    assert not (summary["failed"] or summary["converged"] or summary["metrics"]["has_total"])
+    assert 1e-8 < abs(summary["metrics"]["mean"] - pooled(frames).mean()) < 1
+    summary = run(moments, "none")
     assert summary["failed"] and "before there was a result" in summary["cause"]
 
 

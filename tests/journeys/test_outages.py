@@ -11,10 +11,10 @@ import pandas as pd
 import polars as pl
 import psutil
 import pytest
-from test_published_tables import STROKE, complete
 
 from harness import FLAT, TWO_CLUSTERS, shared, wardfed
 from pooled_fits import gaps
+from published import STROKE, complete
 from wardfed_client.settings.study import read_study
 from wardfed_deploy.operations.audit import audit
 from wires import Wire

@@ -5,11 +5,10 @@ import json
 import numpy as np
 import polars as pl
 import safetensors.numpy
-from test_new_rows import TABLE_STUDY
 
 from harness import TWO_CLUSTERS, wardfed
 from pooled_fits import gaps, pool
-from table_studies import patients
+from table_studies import TABLE_STUDY, patients
 from wardfed_client.settings.study import read_study
 from wardfed_deploy.kits.provision import revoke
 from wardfed_deploy.operations.audit import audit

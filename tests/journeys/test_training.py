@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 import psutil
 import pytest
-from test_published_tables import HEART, complete, heart_rows
 
 from harness import (
     FLAT,
@@ -26,6 +25,7 @@ from harness import (
     write_study,
 )
 from pooled_fits import gaps
+from published import HEART, complete, heart_rows
 from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
 from wardfed_deploy.simulation.run import simulate

@@ -8,12 +8,12 @@ import re
 import numpy as np
 import polars as pl
 import pytest
-from test_published_tables import HEART, HEART_HOSPITALS, complete, heart_rows
 
 import in_memory
 from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
 from in_memory import InMemory
 from pooled_fits import gaps
+from published import HEART, HEART_HOSPITALS, complete, heart_rows
 from wardfed_client.algorithms import fedpd
 from wardfed_client.settings.study import read_study
 from wardfed_common.protocol.answers import fresh

@@ -156,3 +156,16 @@ def tables_in(page):
         )
         tables.setdefault(header[0] or header[1], {row[0]: row[1:] for row in rows})
     return tables
+
+
+TABLE_STUDY = """name = "study"
+edition = {}
+[data]
+label = "ill"
+classes = ["no", "yes"]
+numeric = ["age", "dose"]
+missing = "drop"
+categorical = {{ sex = ["F", "M"] }}
+[model]
+kind = "logistic"
+"""

@@ -16,14 +16,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 import wardfed
-from harness import ROOT, shared, write_federation
+from harness import shared, write_federation
 from pooled_fits import design, gaps
-from wardfed_client.settings.sections import codes_of
+from published import HEART, STROKE, complete, heart_rows
 from wardfed_client.settings.study import read_study
 from wardfed_deploy.simulation.run import simulate
 
-HEART, STROKE = ROOT / "examples" / "heart-disease", ROOT / "examples" / "stroke-trial"
-HEART_HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 OWN, CLUSTERED = {"hospital_intercepts": True}, {"standard_errors": "clustered"}
 NUMBER = {"classes": None, "split_by": None, "missing_codes": {}}
 
@@ -60,32 +58,6 @@ def varied(example, folder, data, model):
     study["model"] |= model
     (folder / "study.toml").write_text(tomli_w.dumps(study))
     return folder / "study.toml"
-
-
-def complete(rows, data):
-    """The study's rows by pandas alone, with codes turned into the names of their levels."""
-    rows = rows.copy()
-    for column in {*data.numeric} & {*data.missing_codes}:
-        rows = rows[~rows[column].isin(map(float, data.missing_codes[column]))]
-    for column, levels in data.levels.items():
-        as_read = float if rows[column].dtype.kind in "if" else str
-        pairs = zip(levels, codes_of(levels), strict=True)
-        rows[column] = rows[column].map({as_read(c): name for name, codes in pairs for c in codes})
-    rows = rows[rows[data.exposure] > 0] if data.exposure else rows
-    return rows.dropna(subset=list(data.used))
-
-
-def heart_rows():
-    names, folder = read_study(HEART / "study.toml").data.columns, shared("data/heart-disease")
-    return pd.concat(
-        (
-            pd.read_csv(folder / f"processed.{name}.data", names=names, na_values="?").assign(
-                site=name
-            )
-            for name in HEART_HOSPITALS
-        ),
-        ignore_index=True,
-    )
 
 
 def assert_pooled(title, out, summary, rows, study):

@@ -9,8 +9,8 @@ import pytest
 from lifelines.utils import concordance_index
 from PIL import Image
 from sklearn import metrics
-from test_own_model import BATCH_NORM
 
+from factories import BATCH_NORM
 from network_studies import (
     CNN,
     MLP,

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from test_own_model import READ
 
+from factories import READ
 from network_studies import cohort_of, hospitals, pictures, run, saved, write_study
 from wardfed_client.networks.export import export
 from wardfed_client.prediction.evaluate import evaluate

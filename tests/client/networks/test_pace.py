@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from sklearn.datasets import load_digits
-from test_own_model import LINEAR, regression
 
+from factories import LINEAR, regression
 from network_studies import TWO, cohort_of, hospitals, problems_of, saved, write_study
 from wardfed_client.contract import Census
 from wardfed_client.networks import pace

@@ -8,23 +8,11 @@ import pytest
 
 from in_memory import InMemory
 from pooled_fits import gaps, pool
-from table_studies import patients
+from table_studies import TABLE_STUDY, patients
 from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.payload import Payload
 from wardfed_common.wire_pb2 import FINISH, SET_UP, Request
-
-TABLE_STUDY = """name = "study"
-edition = {}
-[data]
-label = "ill"
-classes = ["no", "yes"]
-numeric = ["age", "dose"]
-missing = "drop"
-categorical = {{ sex = ["F", "M"] }}
-[model]
-kind = "logistic"
-"""
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import psutil
 import tomli_w
 from peers.workload import peak_megabytes
 
-from wardfed_deploy.simulation import simulate
+from wardfed_deploy.simulation.run import simulate
 
 PEERS = Path(__file__).parent / "peers"
 WARM_UP = 3  # the scale settles in the first rounds
@@ -53,9 +53,7 @@ def link_bytes(process):
 
 def snapshot():
     cpu, memory = defaultdict(float), defaultdict(float)
-    nodes = [
-        each for each in psutil.Process().children() if "simulated_node" in str(each.cmdline())
-    ]
+    nodes = [each for each in psutil.Process().children() if "in_simulation" in str(each.cmdline())]
     for node in nodes:
         cpu[role_of(node)] += sum(node.cpu_times()[:2])
         memory[role_of(node)] = max(memory[role_of(node)], peak_megabytes(node.pid))

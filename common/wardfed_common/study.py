@@ -1,22 +1,25 @@
-"""The study file: what is trained, and how. Every hospital holds its own copy."""
+"""The part of a study that every node knows: its rounds, its waiting, and digests of the rest."""
 
+import hashlib
+import json
 import random
-from collections.abc import Collection
-from pathlib import Path
-from typing import Annotated, Literal, Self
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator
 
-from wardfed_common.config import Name, Settings, read_settings
+from wardfed_common.config import Name, Settings
+from wardfed_common.crypto.kit import Kit
 from wardfed_common.errors import WardfedError
 from wardfed_common.names import listed
-from wardfed_common.study_model import NETWORK_KINDS, Data, Model, check_sections
-from wardfed_common.study_privacy import PRIVATE_ROUNDS, SHARING_KINDS, Privacy, check_privacy
 
+RELEASE = "wardfed"  # among the digests, it stands for the defaults that are in the code
 FEWEST_HOSPITALS = 3  # of two, each could subtract its own vector from the total
 HANDFUL = 10  # rows: no hospital may be able to single out the sums of fewer
-NETWORK_ROUNDS = 40  # a network runs all its rounds, where a regression stops when it is done
 FINEST_TOLERANCE = 1e-11  # its square is still a hundred steps of the wide format
+
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Positive = Annotated[float, Field(gt=0, strict=True)]
@@ -76,48 +79,53 @@ class Waiting(Settings):
     quorum: int = Field(FEWEST_HOSPITALS, ge=FEWEST_HOSPITALS)
 
 
-class Study(Settings):
-    name: Name
-    edition: Count = 1
-    analyst: Name | None = None
-    data: Data | None = None
-    model: Model
-    training: Training = Training()
-    waiting: Waiting = Waiting()
-    privacy: Privacy | None = None
+@dataclass(frozen=True)
+class Agreement:
+    """All that a server knows of a study. It compares the other settings, and reads none."""
+
+    name: str
+    edition: int
+    analyst: str | None
+    training: Training
+    waiting: Waiting
+    omit_absent: bool
+    chosen: Mapping[str, bytes]
+    """The settings that are not at their defaults."""
+    in_force: Mapping[str, bytes]
 
     @property
-    def shares_noise(self) -> bool:
-        return self.privacy is not None and self.model.kind in SHARING_KINDS
+    def fingerprints(self) -> dict[str, bytes]:
+        """What a node remembers. They outlast a release, can be guessed, and are never sent."""
+        return {key: hashlib.sha256(value).digest()[:16] for key, value in self.chosen.items()}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_usual_rounds(cls, table: object) -> object:
-        if isinstance(table, dict) and isinstance(model := table.get("model"), dict):
-            training = table.get("training", {})
-            if table.get("privacy") and isinstance(training, dict):
-                return table | {"training": {"rounds": PRIVATE_ROUNDS} | training}
-            if model.get("kind") in NETWORK_KINDS and isinstance(training, dict):
-                return table | {"training": {"rounds": NETWORK_ROUNDS} | training}
-        return table
-
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        check_sections(self.data, self.model)
-        if self.privacy:
-            given = self.model_dump(include={"model", "training", "privacy"}, exclude_defaults=True)
-            changed = {f"{title}.{key}" for title, section in given.items() for key in section}
-            rounds, quorum = self.training.rounds, self.waiting.quorum
-            check_privacy(self.privacy, self.data, self.model, rounds, quorum, changed)
-        return self
+    def digests(self, kit: Kit) -> dict[str, bytes]:
+        """What nodes compare, under a key that no local server has."""
+        settings = {**self.in_force, RELEASE: version("wardfed").encode()}
+        return {
+            key: kit.settings_tag(f"{self.name} {key} ".encode() + value)
+            for key, value in settings.items()
+        }
 
 
-def read_study(path: Path) -> Study:
-    return read_settings(path, Study)
-
-
-def check_hospitals(study: Study, hospitals: Collection[str]) -> None:
+def check_hospitals(study: Agreement, hospitals: Collection[str]) -> None:
     """Refuses a study whose step table misses one of these hospitals."""
     steps = study.training.local_steps
     if isinstance(steps, dict) and (missed := set(hospitals) - set(steps) - {study.analyst}):
         raise WardfedError(f"training.local_steps has no entry for {listed(missed)}")
+
+
+def study_fingerprint(settings: Mapping[str, bytes]) -> str:
+    listing = json.dumps({key: digest.hex() for key, digest in sorted(settings.items())})
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def differing(ours: Mapping[str, bytes], theirs: Mapping[str, bytes]) -> str:
+    return listed(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key))
+
+
+def check_unchanged(study: str, saved: Mapping[str, bytes], now: Mapping[str, bytes]) -> None:
+    if changed := differing(saved, now):
+        raise WardfedError(
+            f"the study {study} has already run with this state folder, and has changed since in "
+            f"{changed}. Give the changed study a new name, or put the old file back"
+        )

@@ -26,22 +26,46 @@ class _Step:
 class _StepEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Step.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     GATHER: _Step.ValueType  # 0
-    """before the first ask"""
+    """before the first request"""
     SET_UP: _Step.ValueType  # 1
     TRAIN: _Step.ValueType  # 2
+    """a round is due; of a sum: it is a round"""
     EVALUATE: _Step.ValueType  # 3
+    """no round is left; of a sum: it is any other of the program's"""
     FINISH: _Step.ValueType  # 4
 
 class Step(_Step, metaclass=_StepEnumTypeWrapper):
     """---- Exchanges ----"""
 
 GATHER: Step.ValueType  # 0
-"""before the first ask"""
+"""before the first request"""
 SET_UP: Step.ValueType  # 1
 TRAIN: Step.ValueType  # 2
+"""a round is due; of a sum: it is a round"""
 EVALUATE: Step.ValueType  # 3
+"""no round is left; of a sum: it is any other of the program's"""
 FINISH: Step.ValueType  # 4
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+class _Exposure:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ExposureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Exposure.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PRODUCTS: _Exposure.ValueType  # 0
+    """of columns, or sums by group: a patient's record, if nobody else is like them"""
+    MEANS: _Exposure.ValueType  # 1
+    """sums over all its rows alike, such as a gradient"""
+
+class Exposure(_Exposure, metaclass=_ExposureEnumTypeWrapper):
+    """What one hospital's part of a sum would show, if it could be had by subtracting two totals."""
+
+PRODUCTS: Exposure.ValueType  # 0
+"""of columns, or sums by group: a patient's record, if nobody else is like them"""
+MEANS: Exposure.ValueType  # 1
+"""sums over all its rows alike, such as a gradient"""
+Global___Exposure: _TypeAlias = Exposure  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):
@@ -444,49 +468,49 @@ class Notice(_message.Message):
 Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
-class Standing(_message.Message):
+class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Standing._State.ValueType], _builtins.type):
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Status._State.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        GONE: Standing._State.ValueType  # 0
-        PRESENT: Standing._State.ValueType  # 1
-        WAITING: Standing._State.ValueType  # 2
-        REFUSED: Standing._State.ValueType  # 3
-        FAILED: Standing._State.ValueType  # 4
-        LEFT: Standing._State.ValueType  # 5
-        DONE: Standing._State.ValueType  # 6
+        GONE: Status._State.ValueType  # 0
+        PRESENT: Status._State.ValueType  # 1
+        WAITING: Status._State.ValueType  # 2
+        REFUSED: Status._State.ValueType  # 3
+        FAILED: Status._State.ValueType  # 4
+        LEFT: Status._State.ValueType  # 5
+        DONE: Status._State.ValueType  # 6
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
-    GONE: Standing.State.ValueType  # 0
-    PRESENT: Standing.State.ValueType  # 1
-    WAITING: Standing.State.ValueType  # 2
-    REFUSED: Standing.State.ValueType  # 3
-    FAILED: Standing.State.ValueType  # 4
-    LEFT: Standing.State.ValueType  # 5
-    DONE: Standing.State.ValueType  # 6
+    GONE: Status.State.ValueType  # 0
+    PRESENT: Status.State.ValueType  # 1
+    WAITING: Status.State.ValueType  # 2
+    REFUSED: Status.State.ValueType  # 3
+    FAILED: Status.State.ValueType  # 4
+    LEFT: Status.State.ValueType  # 5
+    DONE: Status.State.ValueType  # 6
 
     class _Line:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _LineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Standing._Line.ValueType], _builtins.type):
+    class _LineEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Status._Line.ValueType], _builtins.type):
         DESCRIPTOR: _descriptor.EnumDescriptor
-        LIVE: Standing._Line.ValueType  # 0
-        QUIET: Standing._Line.ValueType  # 1
+        LIVE: Status._Line.ValueType  # 0
+        QUIET: Status._Line.ValueType  # 1
         """its beats are overdue"""
-        BUSY: Standing._Line.ValueType  # 2
+        BUSY: Status._Line.ValueType  # 2
         """a sealed sum is crossing, either way"""
 
     class Line(_Line, metaclass=_LineEnumTypeWrapper): ...
-    LIVE: Standing.Line.ValueType  # 0
-    QUIET: Standing.Line.ValueType  # 1
+    LIVE: Status.Line.ValueType  # 0
+    QUIET: Status.Line.ValueType  # 1
     """its beats are overdue"""
-    BUSY: Standing.Line.ValueType  # 2
+    BUSY: Status.Line.ValueType  # 2
     """a sealed sum is crossing, either way"""
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -502,13 +526,13 @@ class Standing(_message.Message):
     name: _builtins.str
     is_server: _builtins.bool
     session: _builtins.str
-    state: Global___Standing.State.ValueType
+    state: Global___Status.State.ValueType
     reason: _builtins.str
     answered: _builtins.int
     """the last exchange that it answered"""
     activity: _builtins.int
     """rises with each connection and answer"""
-    line: Global___Standing.Line.ValueType
+    line: Global___Status.Line.ValueType
     """its link, while it is connected"""
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -523,12 +547,12 @@ class Standing(_message.Message):
         route: _abc.Iterable[_builtins.str] | None = ...,
         is_server: _builtins.bool = ...,
         session: _builtins.str = ...,
-        state: Global___Standing.State.ValueType = ...,
+        state: Global___Status.State.ValueType = ...,
         reason: _builtins.str = ...,
         answered: _builtins.int = ...,
         activity: _builtins.int = ...,
         rows: Global___Rows | None = ...,
-        line: Global___Standing.Line.ValueType = ...,
+        line: Global___Status.Line.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -536,30 +560,30 @@ class Standing(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Standing: _TypeAlias = Standing  # noqa: Y015
+Global___Status: _TypeAlias = Status  # noqa: Y015
 
 @_typing.final
 class Roll(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    STANDINGS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     EDITION_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     """of the terms that they were judged by"""
     edition: _builtins.int
     @_builtins.property
-    def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]: ...
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status]: ...
     def __init__(
         self,
         *,
-        standings: _abc.Iterable[Global___Standing] | None = ...,
+        statuses: _abc.Iterable[Global___Status] | None = ...,
         run: _builtins.bytes = ...,
         edition: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["edition", b"edition", "run", b"run", "standings", b"standings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["edition", b"edition", "run", b"run", "statuses", b"statuses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -573,7 +597,7 @@ class View(_message.Message):
     STUDY_FIELD_NUMBER: _builtins.int
     DOING_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
-    STANDINGS_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
     OUTAGE_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     study: _builtins.str
@@ -581,7 +605,7 @@ class View(_message.Message):
     @_builtins.property
     def waiting_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]: ...
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status]: ...
     @_builtins.property
     def outage(self) -> Global___Outage: ...
     def __init__(
@@ -591,12 +615,12 @@ class View(_message.Message):
         study: _builtins.str = ...,
         doing: _builtins.str = ...,
         waiting_for: _abc.Iterable[_builtins.str] | None = ...,
-        standings: _abc.Iterable[Global___Standing] | None = ...,
+        statuses: _abc.Iterable[Global___Status] | None = ...,
         outage: Global___Outage | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outage", b"outage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "outage", b"outage", "server", b"server", "standings", b"standings", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doing", b"doing", "outage", b"outage", "server", b"server", "statuses", b"statuses", "study", b"study", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -615,7 +639,7 @@ class Envelope(_message.Message):
     type: _builtins.str
     exchange: _builtins.int
     body: _builtins.bytes
-    """an Ask down, an Answer up"""
+    """a Request down, an Answer up"""
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of the blobs: one of ciphertexts for each Sum in the body"""
@@ -780,16 +804,21 @@ class Sum(_message.Message):
     EXCHANGE_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     CONTRIBUTIONS_FIELD_NUMBER: _builtins.int
-    BASIS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
     SEEDED_FIELD_NUMBER: _builtins.int
+    EXPOSES_FIELD_NUMBER: _builtins.int
+    NEEDS_ALL_FIELD_NUMBER: _builtins.int
     exchange: _builtins.int
-    basis: _builtins.bytes
-    """what the candidates were computed from, encrypted for hospitals"""
+    state: _builtins.bytes
+    """where the hospitals' program stands, encrypted for them"""
     repeat: _builtins.bool
     """the last round again, at a new scale"""
     seeded: _builtins.bool
     """one hospital's ciphertexts, at half size"""
+    exposes: Global___Exposure.ValueType
+    needs_all: _builtins.bool
+    """a round that also holds a sum from which nobody may be left out"""
     @_builtins.property
     def layout(self) -> Global___Layout: ...
     @_builtins.property
@@ -800,13 +829,15 @@ class Sum(_message.Message):
         exchange: _builtins.int = ...,
         layout: Global___Layout | None = ...,
         contributions: _abc.Iterable[Global___Contribution] | None = ...,
-        basis: _builtins.bytes = ...,
+        state: _builtins.bytes = ...,
         repeat: _builtins.bool = ...,
         seeded: _builtins.bool = ...,
+        exposes: Global___Exposure.ValueType = ...,
+        needs_all: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["basis", b"basis", "contributions", b"contributions", "exchange", b"exchange", "layout", b"layout", "repeat", b"repeat", "seeded", b"seeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contributions", b"contributions", "exchange", b"exchange", "exposes", b"exposes", "layout", b"layout", "needs_all", b"needs_all", "repeat", b"repeat", "seeded", b"seeded", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -848,7 +879,7 @@ class Member(_message.Message):
 Global___Member: _TypeAlias = Member  # noqa: Y015
 
 @_typing.final
-class Ask(_message.Message):
+class Request(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
@@ -874,7 +905,7 @@ class Ask(_message.Message):
     after: _builtins.int
     """the last round that was averaged"""
     stop_below: _builtins.float
-    """at or below this distance, evaluate instead; 0 never"""
+    """rounds end at or below this distance; 0 never"""
     omit_absent: _builtins.bool
     hospitals: _builtins.int
     """members of the whole study"""
@@ -884,7 +915,7 @@ class Ask(_message.Message):
 
     @_builtins.property
     def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sum]:
-        """oldest first; enough to work out the current basis"""
+        """oldest first; enough to work out where the program stands"""
 
     @_builtins.property
     def ending(self) -> Global___Ending: ...
@@ -914,7 +945,7 @@ class Ask(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ask: _TypeAlias = Ask  # noqa: Y015
+Global___Request: _TypeAlias = Request  # noqa: Y015
 
 @_typing.final
 class Ending(_message.Message):
@@ -1006,9 +1037,14 @@ class Answer(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    CONVERGED_FIELD_NUMBER: _builtins.int
     exchange: _builtins.int
     failure: _builtins.str
     """ends the study"""
+    done: _builtins.bool
+    """the program needs no sum after this one, if there is one"""
+    converged: _builtins.bool
     @_builtins.property
     def sum(self) -> Global___Sum: ...
     @_builtins.property
@@ -1025,10 +1061,12 @@ class Answer(_message.Message):
         report: Global___Report | None = ...,
         failure: _builtins.str = ...,
         confirmed: _abc.Iterable[_builtins.str] | None = ...,
+        done: _builtins.bool = ...,
+        converged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "sum", b"sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "exchange", b"exchange", "failure", b"failure", "report", b"report", "sum", b"sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "converged", b"converged", "done", b"done", "exchange", b"exchange", "failure", b"failure", "report", b"report", "sum", b"sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1149,7 +1187,7 @@ class ServerState(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TERMS_FIELD_NUMBER: _builtins.int
-    ASK_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     COUNTED_FIELD_NUMBER: _builtins.int
     LEFT_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
@@ -1180,7 +1218,7 @@ class ServerState(_message.Message):
     @_builtins.property
     def terms(self) -> Global___Terms: ...
     @_builtins.property
-    def ask(self) -> Global___Ask: ...
+    def request(self) -> Global___Request: ...
     @_builtins.property
     def counted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Members]:
         """the members of each set-up sum"""
@@ -1201,7 +1239,7 @@ class ServerState(_message.Message):
         self,
         *,
         terms: Global___Terms | None = ...,
-        ask: Global___Ask | None = ...,
+        request: Global___Request | None = ...,
         counted: _abc.Iterable[Global___Members] | None = ...,
         left: _abc.Iterable[_builtins.str] | None = ...,
         width: _builtins.int = ...,
@@ -1216,9 +1254,9 @@ class ServerState(_message.Message):
         ledger_edition: _builtins.int = ...,
         trained: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "settled", b"settled", "sums", b"sums", "terms", b"terms", "trained", b"trained", "usual", b"usual", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted", b"counted", "fresh_rounds", b"fresh_rounds", "last_fresh", b"last_fresh", "ledger_edition", b"ledger_edition", "ledger_start", b"ledger_start", "ledger_tail", b"ledger_tail", "left", b"left", "released", b"released", "request", b"request", "settled", b"settled", "sums", b"sums", "terms", b"terms", "trained", b"trained", "usual", b"usual", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1255,9 +1293,12 @@ class HospitalState(_message.Message):
         NAME_FIELD_NUMBER: _builtins.int
         DTYPE_FIELD_NUMBER: _builtins.int
         SHAPE_FIELD_NUMBER: _builtins.int
+        ROUNDS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         dtype: _builtins.str
         """as NumPy writes it, such as "<f8" """
+        rounds: _builtins.str
+        """the step of the program that keeps it; the first, if empty"""
         @_builtins.property
         def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         def __init__(
@@ -1266,10 +1307,11 @@ class HospitalState(_message.Message):
             name: _builtins.str = ...,
             dtype: _builtins.str = ...,
             shape: _abc.Iterable[_builtins.int] | None = ...,
+            rounds: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "rounds", b"rounds", "shape", b"shape"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,28 +6,31 @@ that it owes them. Its parent tells it everything else again after a restart.
 
 import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
-from flwr.app import Context, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
-from wardfed_common import flower, store
-from wardfed_common.consent import PROTOCOL
+from wardfed_common.crypto.kit import Kit
 from wardfed_common.errors import NoModel, WardfedError
-from wardfed_common.farewell import LINGER, PARTING, Farewell
-from wardfed_common.kit import Kit
 from wardfed_common.link.dial import route_up
 from wardfed_common.link.grid import LinkGrid
 from wardfed_common.link.service import serving
 from wardfed_common.link.uplink import Uplink
 from wardfed_common.logs import log
-from wardfed_common.metrics import serve_metrics
 from wardfed_common.names import is_name
-from wardfed_common.parcel import Parcel
-from wardfed_common.state_folder import occupied
-from wardfed_common.tree import Bell
-from wardfed_common.wire_pb2 import FINISH, Ask, Hello, Roll, ServerState, Standing, Terms
+from wardfed_common.payload import Payload
+from wardfed_common.protocol import flower
+from wardfed_common.protocol.admission import PROTOCOL
+from wardfed_common.protocol.delivery import Delivery
+from wardfed_common.protocol.metrics import serve_metrics
+from wardfed_common.protocol.tree import Wakeup
+from wardfed_common.storage import store
+from wardfed_common.storage.state_folder import occupied
+from wardfed_common.wire_pb2 import FINISH, Hello, Request, Roll, ServerState, Status, Terms
+from wardfed_local_server.exit_rule import Found, Scene, may_exit
 from wardfed_local_server.strategy import Relay
 
 ROLL_PERIOD = 0.1  # seconds between reports of who stands where, for each ten nodes
@@ -38,10 +41,10 @@ _RECORD = "local-server"
 class _LocalServer:
     def __init__(self, grid: LinkGrid, kit: Kit, state: Path, stay: bool) -> None:
         self._grid, self._kit, self._state, self._stay = grid, kit, state, stay
-        self._study: tuple[bytes, int] | None = None
-        self._relay: Relay | None = None
-        self._farewell: Farewell | None = None
-        self._patience, self._found_finished = PARTING, False
+        self._study, self._found = (b"", 0), Found.RUNNING
+        self._relay = Relay(grid, kit, state)
+        self._last: Payload | None = None
+        """The study's last request, once it has finished."""
         self._resume()
 
     def on_terms(self, terms: Terms | None) -> None:
@@ -58,10 +61,12 @@ class _LocalServer:
         @app.train()
         @app.evaluate()
         def relay(message: Message, _: Context) -> Message:
-            while not uplink.superseded and not self._may_exit(uplink):
-                if answer := self._poll(flower.parcel_of(message)):
+            for answer in self._attempts(flower.payload_of(message)):
+                if answer:
                     return Message(flower.content(answer), reply_to=message)
                 self._grid.wait()
+                if uplink.superseded or self._may_exit(uplink):
+                    break
             return flower.no_answer(message, "superseded")
 
         while not self._may_exit(uplink):
@@ -69,21 +74,16 @@ class _LocalServer:
                 uplink.reply(app(message, context))
                 continue
             self._follow_terms()
-            if self._farewell:
-                self._farewell.poll()
+            self._deliver()
             self._grid.wait()
         self._save(released=uplink.released)
-        if self._farewell and self._farewell.failure:
-            raise NoModel(f"the study failed: {self._farewell.failure}")
+        if self._relay.delivery and self._relay.delivery.failure:
+            raise NoModel(f"the study failed: {self._relay.delivery.failure}")
         log.info("the study is over")
 
     @property
     def _terms(self) -> Terms:
         return self._grid.terms or Terms()
-
-    @property
-    def _folder(self) -> Path:
-        return store.records_of(self._state / self._terms.study)
 
     def _resume(self) -> None:
         """Takes up the last study, if it had finished: its hospitals may still need the result."""
@@ -91,74 +91,92 @@ class _LocalServer:
         last = max(self._state.glob(str(records)), key=lambda p: p.stat().st_mtime_ns, default=None)
         if saved := last and store.load(last):
             state = ServerState.FromString(saved.body)
-            if state.ask.step == FINISH:
+            if state.request.step == FINISH:
                 self._grid.announce(state.terms)
-                self._study = state.terms.run, state.terms.edition
-                self._owe(Parcel(state.ask.SerializeToString(), saved.blobs))
-                self._patience = LINGER if state.released else PARTING
-                self._found_finished = True
+                self._take_up(Found.RELEASED if state.released else Found.FINISHED)
+                self._last = Payload(state.request.SerializeToString(), saved.blobs)
 
     def _follow_terms(self) -> None:
-        terms = self._terms
-        if terms.run and self._study != (terms.run, terms.edition):
-            self._study, self._patience = (terms.run, terms.edition), PARTING
-            self._found_finished = False
-            self._relay, self._farewell = Relay(self._grid, self._kit, self._folder), None
+        if self._terms.run and self._study != (self._terms.run, self._terms.edition):
+            self._take_up(Found.RUNNING)
             self._save()
-            log.info(f"relaying the study {terms.study}")
+            log.info(f"relaying the study {self._terms.study}")
 
-    def _poll(self, parcel: Parcel) -> Parcel | None:
-        self._follow_terms()
-        ask = Ask.FromString(parcel.body)
-        if (ask.run, ask.edition) != self._study:
-            return None
-        if ask.step != FINISH:
-            return self._relay.poll(parcel) if self._relay else None
-        if not self._farewell:
-            self._owe(parcel)
+    def _take_up(self, found: Found) -> None:
+        terms = self._terms
+        self._study, self._found, self._last = (terms.run, terms.edition), found, None
+        self._relay = Relay(self._grid, self._kit, store.records_of(self._state / terms.study))
+
+    def _attempts(self, payload: Payload) -> Iterator[Payload | None]:
+        """Nothing at each look, until there is an answer for the parent."""
+        request, is_sent = Request.FromString(payload.body), False
+        while True:
+            self._follow_terms()
+            relay = self._relay
+            if (request.run, request.edition) != self._study:
+                yield None
+            elif request.step == FINISH:
+                yield self._confirmations(request, payload)
+            else:
+                if not is_sent:
+                    totals = flower.to_arrays(payload)
+                    config = ConfigRecord({"request": payload.body})
+                    messages = relay.configure_train(request.round, totals, config, self._grid)
+                    relay.fanout.push(messages)
+                    is_sent = True
+                total, _ = relay.aggregate_train(request.round, relay.fanout.pull())
+                yield None if total is None else flower.from_arrays(total)
+
+    def _confirmations(self, request: Request, payload: Payload) -> Payload | None:
+        if not self._last:
+            self._last = payload
             self._save()
-        assert self._farewell
-        self._farewell.poll()
-        missing = self._farewell.missing()
-        news = any(member.awaited and member.name not in missing for member in ask.members)
-        if not missing or (news and monotonic() - self._farewell.last_news > PATIENCE):
-            return Parcel(self._farewell.answer.SerializeToString())
+        delivery = self._deliver()
+        assert delivery
+        missing = delivery.missing()
+        news = any(member.awaited and member.name not in missing for member in request.members)
+        if not missing or (news and monotonic() - delivery.last_news > PATIENCE):
+            return Payload(delivery.answer.SerializeToString())
         return None
 
-    def _owe(self, parcel: Parcel) -> None:
-        self._farewell = Farewell(self._grid, self._folder, parcel, self._terms.drop_after)
+    def _deliver(self) -> Delivery | None:
+        if self._last:
+            rounds = Request.FromString(self._last.body).ending.rounds
+            self._relay.deliver(self._last, rounds, self._terms.drop_after)
+        return self._relay.delivery
 
     def _save(self, released: bool = False) -> None:
-        state = ServerState(terms=self._terms, released=released)
-        if self._farewell:
-            state.ask.CopyFrom(self._farewell.ask)
-        blobs = self._farewell.totals if self._farewell else ()
-        store.save(self._folder / _RECORD, Parcel(state.SerializeToString(), blobs))
+        last = self._last or Payload(b"")
+        request = Request.FromString(last.body)
+        state = ServerState(terms=self._terms, request=request, released=released)
+        store.save(self._relay.folder / _RECORD, Payload(state.SerializeToString(), last.blobs))
 
     def _may_exit(self, uplink: Uplink) -> bool:
-        farewell = self._farewell
-        if self._stay or not farewell or not farewell.over() or not self._terms.ended:
+        delivery = self._relay.delivery
+        if self._stay or not delivery or not delivery.over() or not self._terms.ended:
             return False
-        next_study = any(s.state == Standing.WAITING for s in self._grid.standings().values())
-        if next_study and self._found_finished:
-            return False  # a parent that has only just started may release it from the last one
-        if uplink.released:
-            return True
-        if farewell.missing():  # if nobody here has the result, the parent says how long to wait
-            return bool(farewell.answer.confirmed or uplink.outage())
-        return not next_study and monotonic() - farewell.last_news > self._patience
+        scene = Scene(
+            self._found,
+            any(each.state == Status.WAITING for each in self._grid.statuses().values()),
+            uplink.released,
+            bool(uplink.outage()),
+            bool(delivery.answer.confirmed),
+            not delivery.missing(),
+            monotonic() - delivery.last_news,
+        )
+        return may_exit(scene)
 
 
 def run_local_server(
     kit: Kit, state: Path, listen: str | None, connect: str | None, metrics: str | None, stay: bool
 ) -> None:
-    bell, stopped, route = Bell(), threading.Event(), route_up(kit, connect)
+    wakeup, stopped, route = Wakeup(), threading.Event(), route_up(kit, connect)
     flower.own_context()
-    with occupied(state), serving(kit, listen, state, bell) as grid:
+    with occupied(state), serving(kit, listen, state, wakeup) as grid:
         serve_metrics(grid, metrics)
         server = _LocalServer(grid, kit, state, stay)
         hello = Hello(protocol=PROTOCOL, session=uuid.uuid4().hex)
-        with Uplink(route, hello, state, bell, server.on_terms) as uplink:
+        with Uplink(route, hello, state, wakeup, server.on_terms) as uplink:
             grid.outage = uplink.outage
             threading.Thread(target=_report, args=[grid, uplink, stopped], daemon=True).start()
             try:
@@ -174,7 +192,7 @@ def run_local_server(
 
 def _report(grid: LinkGrid, uplink: Uplink, stopped: threading.Event) -> None:
     reported = Roll()
-    while not stopped.wait(ROLL_PERIOD * min(max(1, len(reported.standings) / 10), 20)):
+    while not stopped.wait(ROLL_PERIOD * min(max(1, len(reported.statuses) / 10), 20)):
         if (roll := grid.roll()) != reported:
             uplink.report(roll)
             reported = roll

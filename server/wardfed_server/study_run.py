@@ -2,54 +2,42 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
-from wardfed_common import store
-from wardfed_common.consent import check_unchanged, digests, fingerprints
+from wardfed_common.crypto.kit import Kit, Roster
 from wardfed_common.errors import WardfedError
-from wardfed_common.farewell import Farewell
-from wardfed_common.kit import Kit, Roster
 from wardfed_common.logs import log, log_ending
 from wardfed_common.names import listed
-from wardfed_common.parcel import Parcel
-from wardfed_common.study import Study, check_hospitals, read_study
-from wardfed_common.tree import Tree
-from wardfed_common.wire_pb2 import FINISH, Ask, Member
-from wardfed_server import course as courses
+from wardfed_common.payload import Payload
+from wardfed_common.protocol.delivery import Delivery
+from wardfed_common.protocol.tree import Tree
+from wardfed_common.storage import store
+from wardfed_common.study import Agreement, check_hospitals, check_unchanged
+from wardfed_common.wire_pb2 import FINISH, Member, Request
+from wardfed_server import schedule as schedules
 from wardfed_server import summary
-from wardfed_server.course import Course
+from wardfed_server.record import Record
+from wardfed_server.schedule import Schedule
 from wardfed_server.strategy import FedPD
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A study that has been checked against the kit and the state folder."""
-
-    kit: Kit
-    study: Study
-    digests: Mapping[str, bytes]
-    folder: Path
-    course: Course
-
-
-def plan_study(kit: Kit, study_file: Path, state: Path) -> Plan:
-    study, roster = read_study(study_file), kit.roster()
+def schedule_of(kit: Kit, study: Agreement, state: Path) -> Schedule:
+    """Where the study stands, once it has been checked against the kit and the state folder."""
+    roster, folder = kit.roster(), state / study.name
     check_roster(study, roster)
-    settings, folder = fingerprints(study, study_file), state / study.name
-    saved = store.load_first(courses.record_in(folder))
+    saved = store.load_first(schedules.record_in(folder))
     if saved is None and (folder / summary.FILE).exists():
-        raise store.Damaged(courses.record_in(folder), "is missing")
-    course = Course.of(saved) if saved else None
-    if course is None or (course.ask.exchange == 0 and not _is_of(course, study, settings, roster)):
-        course = courses.begin(study, settings, roster.key_id)
-    check_unchanged(study.name, course.state.terms.settings, settings)
-    if study.edition != course.ask.edition:
-        course = _next_edition(course, study, roster, folder)
-    return Plan(kit, study, digests(kit, study, study_file), folder, course)
+        raise store.Damaged(schedules.record_in(folder), "is missing")
+    schedule = Schedule.of(saved) if saved else None
+    if schedule is None or (schedule.request.exchange == 0 and not _is_of(schedule, study, roster)):
+        return schedules.begin(study, roster.key_id)
+    check_unchanged(study.name, schedule.state.terms.settings, study.fingerprints)
+    is_same = study.edition == schedule.request.edition
+    return schedule if is_same else _next_edition(schedule, study, roster, folder)
 
 
-def check_roster(study: Study, roster: Roster) -> None:
+def check_roster(study: Agreement, roster: Roster) -> None:
     check_hospitals(study, roster.hospitals)
     if study.analyst and study.analyst not in roster.analysts | roster.hospitals:
         raise WardfedError(f"analyst: {study.analyst} is not in the federation")
@@ -61,77 +49,78 @@ def check_roster(study: Study, roster: Roster) -> None:
         )
 
 
-def run_study(tree: Tree, plan: Plan) -> str:
+def run_study(tree: Tree, kit: Kit, study: Agreement, state: Path) -> str:
     """Returns why there is no model, or nothing if there is one."""
-    study = plan.study
-    if plan.course.ask.step == FINISH:
+    schedule = schedule_of(kit, study, state)
+    if schedule.request.step == FINISH:
         log.info(f"the study {study.name} has already finished: serving its result again")
     else:
-        log.info(f"{'resuming' if plan.course.state.sums else 'starting'} the study {study.name}")
-    strategy = FedPD(tree, plan.kit, study, plan.digests, plan.course, plan.folder)
+        log.info(f"{'resuming' if schedule.state.sums else 'starting'} the study {study.name}")
+    record = Record(kit, state / study.name, schedule)
+    strategy = FedPD(tree, kit, study, record)
     strategy.train()
 
-    log_ending(strategy.course.ask.ending)
-    farewell = _say_farewell(tree, plan, strategy)
-    if missing := farewell.missing():
+    log_ending(record.schedule.request.ending)
+    delivery = _deliver(strategy, study, record)
+    if missing := delivery.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")
-    log.info(f"wrote {plan.folder / summary.FILE}")
-    return _failure(farewell)
+    log.info(f"wrote {record.folder / summary.FILE}")
+    return _failure(delivery)
 
 
-def _failure(farewell: Farewell) -> str:
+def _failure(delivery: Delivery) -> str:
     """Servers cannot open the model, so there is none until a hospital has saved it."""
-    if farewell.failure or farewell.answer.confirmed:
-        return farewell.failure
-    return f"no hospital saved the result, after the study had ended: {farewell.ask.ending.cause}"
-
-
-def _say_farewell(tree: Tree, plan: Plan, strategy: FedPD) -> Farewell:
-    study, course, roster = plan.study, strategy.course, strategy.roster.now()
-    ask = Ask.FromString(course.ask.SerializeToString())
-    routes = roster.analysts | roster.hospitals
-    if study.analyst in routes:
-        ask.members.append(Member(name=study.analyst, route=routes[study.analyst]))
-    parcel = Parcel(ask.SerializeToString(), course.totals)
-    farewell = Farewell(tree, strategy.folder, parcel, study.waiting.drop_after)
-    written = None
-    while True:
-        terms = strategy.terms()
-        terms.ended = terms.provisional = True
-        terms.ended_with.extend(member.name for member in ask.members)
-        tree.announce(terms)
-        farewell.poll()
-        over, answer, failure = farewell.over(), farewell.answer, _failure(farewell)
-        # The metrics come with the first confirmation.
-        if (answer.confirmed or ask.ending.failed or over) and written != failure:
-            summary.write_summary(plan.folder, study, course.state, answer.report, failure)
-            written = failure
-        if over:
-            return farewell
-        tree.wait()
-
-
-def _is_of(course: Course, study: Study, settings: Mapping[str, bytes], roster: Roster) -> bool:
-    terms = course.state.terms
-    return (dict(terms.settings), terms.edition, terms.key_id) == (
-        settings,
-        study.edition,
-        roster.key_id,
+    if delivery.failure or delivery.answer.confirmed:
+        return delivery.failure
+    return (
+        f"no hospital saved the result, after the study had ended: {delivery.request.ending.cause}"
     )
 
 
-def _next_edition(course: Course, study: Study, roster: Roster, folder: Path) -> Course:
-    ask = course.ask
-    if study.edition < ask.edition or ask.step != FINISH:
+def _deliver(strategy: FedPD, study: Agreement, record: Record) -> Delivery:
+    schedule, roster = record.schedule, strategy.members.roster.now()
+    request = Request.FromString(schedule.request.SerializeToString())
+    routes = roster.analysts | roster.hospitals
+    if study.analyst in routes:
+        request.members.append(Member(name=study.analyst, route=routes[study.analyst]))
+    last, written = Payload(request.SerializeToString(), schedule.totals), None
+    while True:
+        terms = strategy.members.terms()
+        terms.ended = terms.provisional = True
+        terms.ended_with.extend(member.name for member in request.members)
+        strategy.tree.announce(terms)
+        metrics = strategy.deliver(last, request.ending.rounds, study.waiting.drop_after)
+        assert strategy.delivery
+        over, failure = strategy.delivery.over(), _failure(strategy.delivery)
+        if (metrics is not None or request.ending.failed or over) and written != failure:
+            figures = cast(Mapping[str, float], metrics or {})
+            summary.write_summary(record.folder, study, schedule.state, figures, failure)
+            written = failure
+        if over:
+            return strategy.delivery
+        strategy.tree.wait()
+
+
+def _is_of(schedule: Schedule, study: Agreement, roster: Roster) -> bool:
+    terms = schedule.state.terms
+    is_same = dict(terms.settings) == study.fingerprints and terms.edition == study.edition
+    return is_same and terms.key_id == roster.key_id
+
+
+def _next_edition(schedule: Schedule, study: Agreement, roster: Roster, folder: Path) -> Schedule:
+    request = schedule.request
+    if study.edition < request.edition or request.step != FINISH:
         raise WardfedError(
-            f"the study {study.name} is at edition {ask.edition}; "
+            f"the study {study.name} is at edition {request.edition}; "
             "a higher edition can follow once that one has finished"
         )
-    if ask.ending.failed or ask.key_id != roster.key_id:
-        why = "it failed" if ask.ending.failed else "a revoked hospital holds its decryption key"
+    if request.ending.failed or request.key_id != roster.key_id:
+        why = (
+            "it failed" if request.ending.failed else "a revoked hospital holds its decryption key"
+        )
         raise WardfedError(f"the study {study.name} cannot be continued: {why}. Give it a new name")
     if (folder / summary.FILE).exists():
-        kept = folder / f"edition-{ask.edition}"
+        kept = folder / f"edition-{request.edition}"
         kept.mkdir(exist_ok=True)
         shutil.move(folder / summary.FILE, kept / summary.FILE)
-    return courses.continued(course, study.edition)
+    return schedules.continued(schedule, study.edition)

@@ -21,12 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wardfed_client import fedpd
+from wardfed_client.algorithms import fedpd
+from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import pace
-from wardfed_client.networks.form import Indices
 from wardfed_client.networks.network import BATCH_SIZE, Network, forward, set_mode
 from wardfed_client.networks.weights import Weights
-from wardfed_common.study import Study, Training
+from wardfed_client.settings.study import Study
+from wardfed_common.study import Training
 
 STEP_SIZE = 0.05
 LONGEST_GRADIENT = 5.0
@@ -112,8 +113,7 @@ def train(
         ):
             group.update(now)
     set_mode(network.module, training=True)
-    local_round = fedpd.fedavg_round if training.algorithm == "fedavg" else fedpd.local_round
-    return local_round(before, _direction(local, rule, draws), rule)
+    return fedpd.ROUNDS[training.algorithm](before, _direction(local, rule, draws), rule)
 
 
 def _direction(local: Local, rule: fedpd.Rule, draws: np.random.Generator) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""Frames on a stream: parcels go in pieces, one frame at a time, within stated limits."""
+"""Frames on a stream: payloads go in pieces, one frame at a time, within stated limits."""
 
 import math
 import threading
@@ -9,11 +9,11 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from wardfed_common.link.pump import keepalive
-from wardfed_common.parcel import Parcel, spool
+from wardfed_common.payload import Payload, spool
 from wardfed_common.wire_pb2 import Beat, Envelope, Frame
 
 SERVICE = "wardfed.Link"
-LARGEST_FRAME = 16 << 20
+LARGEST_FRAME = 64 << 20
 LARGEST_BLOB = 8 << 30
 MOST_BLOBS = 3
 FASTEST_BEAT = 0.1  # seconds
@@ -28,12 +28,12 @@ class Malformed(Exception):
 
 @dataclass(frozen=True)
 class Letter:
-    """A parcel with its address."""
+    """A payload with its address."""
 
     id: str
     type: str
     exchange: int
-    parcel: Parcel
+    payload: Payload
 
 
 def channel_options() -> Options:
@@ -66,12 +66,16 @@ class Outbox:
             self.put(Frame(beat=self._beat()))
 
     def put(self, item: Frame | Letter) -> None:
+        kind = "letter" if isinstance(item, Letter) else item.WhichOneof("kind")
         with self._changed:
             if not self._closed:
-                self._items["letter" if isinstance(item, Letter) else item.WhichOneof("kind")] = (
-                    item
-                )
+                self._items[kind] = item
                 self._changed.notify()
+
+    def drain(self) -> list[Frame | Letter]:
+        with self._changed:
+            items, self._items = self._items, {}
+        return [*items.values()]
 
     def close(self) -> None:
         """Ends the stream once it is empty."""
@@ -93,7 +97,7 @@ class Outbox:
 
 
 def _serialised(letter: Letter) -> Iterator[bytes]:
-    body, blobs = letter.parcel.body, letter.parcel.blobs
+    body, blobs = letter.payload.body, letter.payload.blobs
     envelope = Envelope(id=letter.id, type=letter.type, exchange=letter.exchange, body=body)
     envelope.sizes.extend(blob.size for blob in blobs)
     yield Frame(envelope=envelope).SerializeToString()
@@ -124,4 +128,4 @@ def receive(envelope: Envelope, stream: Iterator[bytes], folder: Path | None) ->
             yield piece
 
     blobs = tuple([spool(pieces(size), folder) for size in envelope.sizes])
-    return Letter(envelope.id, envelope.type, envelope.exchange, Parcel(envelope.body, blobs))
+    return Letter(envelope.id, envelope.type, envelope.exchange, Payload(envelope.body, blobs))

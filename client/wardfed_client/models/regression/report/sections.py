@@ -1,0 +1,103 @@
+"""Writes a regression's report and its table of coefficients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.inference import Coefficient
+from wardfed_client.models.regression.report.coefficients import (
+    as_table,
+    coefficient_section,
+    contrast,
+    write_coefficients,
+)
+from wardfed_client.models.regression.report.cohort_table import cohort_section
+from wardfed_client.models.regression.report.methods_paragraph import methods_paragraph
+from wardfed_client.models.regression.report.survival_section import survival_section
+from wardfed_client.program import Outcome
+from wardfed_client.results.figures.convergence import convergence_figures
+from wardfed_client.results.page import Report, Section, Table, write_page
+from wardfed_client.results.performance import exact_performance, metric_table
+from wardfed_common.crypto.fixed_point import Vector
+
+FEW_CLUSTERS = 20
+_TITLES = {"linear": "Linear", "logistic": "Logistic", "poisson": "Poisson", "cox": "Cox"}
+
+
+@dataclass(frozen=True)
+class Findings:
+    plan: Design
+    outcome: Outcome
+    sums: Blocks | None
+    coefficients: Sequence[Coefficient]
+    edges: Vector
+    hospital: str
+    comparison: tuple[dict[str, float], dict[str, float]] | None
+    own_intercepts: Sequence[Coefficient]
+
+
+def write_report(folder: Path, findings: Findings) -> None:
+    plan, outcome, sums = findings.plan, findings.outcome, findings.sums
+    sections = [cohort_section(plan, sums), coefficient_section(plan, findings.coefficients)]
+    if sums is not None:
+        classes = [*plan.data.levels[plan.data.label]] if "confusion" in sums else []
+        found, is_held_out = plan.task.figures(sums), plan.data.holdout > 0
+        sections.append(
+            exact_performance(
+                found, sums, plan.smallest_rows, is_held_out, "rows", classes, findings.edges
+            )
+        )
+        if plan.model.kind == "cox":
+            sections.append(survival_section(plan, sums))
+    ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
+    sections += [
+        Section("Convergence", [ending, *convergence_figures(outcome.history)]),
+        Section("Methods", [methods_paragraph(plan, outcome)]),
+        *_private_section(findings),
+    ]
+    rows = f"{plan.rows:,} rows of " * (plan.patients < plan.rows)
+    summary = (
+        f"{_TITLES[plan.model.kind]} regression of {plan.data.label}, on {rows}{plan.patients:,} "
+        f"patients of {len(outcome.hospitals)} hospitals. {contrast(plan)}"
+    ).strip()
+    write_page(
+        folder, Report(plan.study.name, summary, _warnings(findings), sections, outcome.provenance)
+    )
+    write_coefficients(folder, plan, findings.coefficients, outcome.converged)
+
+
+def _warnings(findings: Findings) -> list[str]:
+    warnings = []
+    if not findings.outcome.converged:
+        warnings.append(
+            f"Not converged: {findings.outcome.cause}. These coefficients are not known to be the "
+            "pooled fit. Do not publish them."
+        )
+    if findings.sums is None:
+        warnings.append(
+            "The study ended before its evaluation, so there are no standard errors and no "
+            "figures of performance."
+        )
+    if findings.plan.is_clustered and len(findings.plan.hospitals) < FEW_CLUSTERS:
+        warnings.append(
+            f"Clustered standard errors are unreliable with fewer than {FEW_CLUSTERS} hospitals."
+        )
+    return warnings
+
+
+def _private_section(findings: Findings) -> list[Section]:
+    parts: list[Table] = []
+    if findings.comparison is not None:
+        shared, own = findings.comparison
+        which = "held-out rows" if findings.plan.data.holdout else "training rows"
+        note = f"On this hospital's {shared['evaluated_rows']:,.0f} {which}."
+        if not findings.plan.data.holdout:
+            note += " These flatter its own model: set data.holdout for a fair comparison."
+        note += " Its own model has a slight L2 penalty, so that it always exists."
+        parts.append(metric_table({"Shared model": shared, "Trained here alone": own}, note))
+    if findings.own_intercepts:
+        parts.append(as_table(findings.plan, findings.own_intercepts))
+    lead = "This section never left this hospital, and is not printed. Small counts are not hidden."
+    return [Section(f"Only for {findings.hospital}", [lead, *parts], True)] if parts else []

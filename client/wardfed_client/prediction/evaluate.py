@@ -1,0 +1,49 @@
+"""Scores a saved model on a labelled data set that it has not seen."""
+
+from pathlib import Path
+from typing import Any
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.tasks import Bins
+from wardfed_client.data.tables.rows import read_rows
+from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.model_file import read_model
+from wardfed_client.networks import needing_torch
+from wardfed_client.prediction.predict import is_network, linear_predictors
+
+BINS = 50_000  # of predicted risk: fine enough that the AUC is right to four places or more
+
+
+def evaluate(
+    model_dir: Path,
+    data: Path,
+    columns: Path | None = None,
+    hospital: str | None = None,
+    study: Path | None = None,
+) -> dict[str, Any]:
+    """The figures by name; for a classifier also `classes` and `confusion`, by true class.
+
+    Nothing leaves this machine, so small counts are not hidden.
+    """
+    if is_network(model_dir):
+        with needing_torch():
+            from wardfed_client.prediction.network import evaluate_network
+
+            figures, classes, sums = evaluate_network(model_dir, data, columns, study, BINS)
+    else:
+        figures, classes, sums = _evaluate_table(model_dir, data, columns, hospital)
+    found = figures | {"evaluated_rows": round(figures["evaluated_rows"])}
+    if not classes:
+        return found
+    return found | {"classes": classes, "confusion": sums["confusion"].astype(int).tolist()}
+
+
+def _evaluate_table(
+    model_dir: Path, path: Path, columns: Path | None, hospital: str | None
+) -> tuple[dict[str, float], tuple[str, ...], Blocks]:
+    saved = read_model(model_dir)
+    family = family_of(saved.data, saved.model)
+    values = read_rows(path, saved.data, columns, counts=family.label_is_count).columns
+    eta, task = linear_predictors(saved, values, hospital), family.task()
+    sums = task.sums(eta, values[saved.data.label], family.time(values), Bins(BINS))
+    return task.figures(sums), task.classes, sums

@@ -1,0 +1,81 @@
+"""The study file: what is trained, and how. Every hospital holds its own copy."""
+
+import json
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from wardfed_client.settings.factory import factory_code
+from wardfed_client.settings.kinds import check_sections, kind_of
+from wardfed_client.settings.privacy import PRIVATE_ROUNDS, Privacy, check_privacy
+from wardfed_client.settings.sections import Data, Model
+from wardfed_common.config import Name, Settings, read_settings
+from wardfed_common.study import Agreement, Count, Training, Waiting
+
+# Only the central server's copy of these has any effect, and it may change during a study.
+_OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
+
+
+class Study(Settings):
+    name: Name
+    edition: Count = 1
+    analyst: Name | None = None
+    data: Data | None = None
+    model: Model
+    training: Training = Training()
+    waiting: Waiting = Waiting()
+    privacy: Privacy | None = None
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.privacy is not None and kind_of(self.model.kind).shares_noise
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_usual_rounds(cls, table: object) -> object:
+        if isinstance(table, dict) and isinstance(model := table.get("model"), dict):
+            training = table.get("training", {})
+            usual = PRIVATE_ROUNDS if table.get("privacy") else kind_of(model.get("kind")).rounds
+            if usual and isinstance(training, dict):
+                return table | {"training": {"rounds": usual} | training}
+        return table
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        check_sections(self.data, self.model)
+        if self.privacy:
+            given = self.model_dump(include={"model", "training", "privacy"}, exclude_defaults=True)
+            changed = {f"{title}.{key}" for title, section in given.items() for key in section}
+            rounds, quorum = self.training.rounds, self.waiting.quorum
+            check_privacy(self.privacy, self.data, self.model, rounds, quorum, changed)
+        return self
+
+
+def read_study(path: Path) -> Study:
+    return read_settings(path, Study)
+
+
+def read_agreement(path: Path) -> Agreement:
+    return agreement_of(read_study(path), path)
+
+
+def agreement_of(study: Study, path: Path) -> Agreement:
+    code = {}
+    if study.model.factory:
+        code["the code of model.factory"] = sorted(factory_code(study.model, path).values())
+    chosen, in_force = (
+        _flat(study.model_dump(mode="json", exclude_defaults=only, exclude={"edition"}) | code)
+        for only in (True, False)
+    )
+    omits = study.training.absent == "omit" or study.shares_noise
+    common = study.name, study.edition, study.analyst, study.training, study.waiting
+    return Agreement(*common, omits, chosen, in_force)
+
+
+def _flat(table: dict[str, object]) -> dict[str, bytes]:
+    flat: dict[str, object] = {}
+    for key, value in table.items():
+        inner = value if isinstance(value, dict) else {"": value}
+        flat |= {f"{key}.{name}".rstrip("."): each for name, each in inner.items()}
+    return {key: json.dumps(value).encode() for key, value in flat.items() if key not in _OPERATORS}

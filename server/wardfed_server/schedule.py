@@ -1,0 +1,166 @@
+"""From what has been summed so far to what is requested next.
+
+    set-up → sums, for as long as the hospitals' program wants them → finish
+
+A change of members or rows leads back to set-up, and so does a new edition of a finished study.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from wardfed_common.payload import Blob, Payload
+from wardfed_common.protocol.answers import fresh
+from wardfed_common.storage import store
+from wardfed_common.study import Agreement
+from wardfed_common.wire_pb2 import (
+    EVALUATE,
+    FINISH,
+    SET_UP,
+    TRAIN,
+    Ending,
+    Member,
+    Members,
+    Request,
+    ServerState,
+    Step,
+    Sum,
+    Terms,
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that the central server must remember. It is saved before any of it is sent."""
+
+    state: ServerState
+    totals: tuple[Blob, ...] = ()
+    """The ciphertexts of `state.request.totals`."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """Why members were dropped on the way to it. That is saved as entries of the ledger."""
+
+    @classmethod
+    def of(cls, payload: Payload) -> Self:
+        return cls(ServerState.FromString(payload.body), payload.blobs)
+
+    @property
+    def payload(self) -> Payload:
+        return Payload(self.state.SerializeToString(), self.totals)
+
+    @property
+    def request(self) -> Request:
+        return self.state.request
+
+
+def record_in(study_folder: Path) -> Path:
+    return store.records_of(study_folder) / "server"
+
+
+def begin(study: Agreement, key_id: str) -> Schedule:
+    run, edition, settings = os.urandom(16), study.edition, study.fingerprints
+    terms = Terms(study=study.name, edition=edition, run=run, settings=settings, key_id=key_id)
+    request = Request(run=run, key_id=key_id, edition=edition, omit_absent=study.omit_absent)
+    return Schedule(ServerState(terms=terms, request=request))
+
+
+def with_left(schedule: Schedule, left: Iterable[str]) -> Schedule:
+    state = _copy(schedule)
+    state.left[:] = sorted(left)
+    return Schedule(state, schedule.totals)
+
+
+def set_up(schedule: Schedule, members: Sequence[Member], width: int) -> Schedule:
+    state = _requesting(schedule, SET_UP, members)
+    state.width = width
+    return Schedule(state, schedule.totals)
+
+
+def continued(schedule: Schedule, edition: int) -> Schedule:
+    """The next edition: the same centre and members, with a new count of rounds."""
+    following = set_up(schedule, schedule.state.counted[-1].members, schedule.state.width)
+    state = following.state
+    state.terms.edition = state.request.edition = edition
+    state.request.after = state.sums = 0
+    state.trained[:] = _trained(schedule)
+    state.last_fresh.clear()
+    state.request.ClearField("ending")
+    return following
+
+
+def after_sum(schedule: Schedule, total: Sum, blob: Blob) -> Schedule:
+    """Keeps the totals from which a hospital that has seen none can work out where it stands."""
+    asked, step = schedule.request, total.layout.step
+    state, earlier = _requesting(schedule, TRAIN), _totals(schedule)
+    state.sums += 1
+    if step == SET_UP:
+        kept = [pair for pair in earlier if pair[0].state] or earlier[:1]
+        state.counted.append(Members(members=asked.members))
+    else:  # a large centre is in the last round's total alone
+        kept = [pair for pair in earlier if pair[0].layout.step == TRAIN != step]
+    if step == TRAIN:
+        state.request.after = asked.after if total.repeat else asked.round
+        state.last_fresh.update(dict.fromkeys(fresh(total), state.request.after))
+    is_whole = step == TRAIN and len(fresh(total)) == len(asked.members) and not total.repeat
+    state.fresh_rounds = state.fresh_rounds + 1 if is_whole else 0
+    return _with_totals(state, [*kept, (total, blob)])
+
+
+def finished(schedule: Schedule, last: Request, converged: bool) -> Schedule:
+    """The hospitals' program came to its end with their answers to the request `last`."""
+    state = _requesting(schedule, FINISH)
+    state.request.exchange = last.exchange + 1
+    rounds = last.round if last.step == EVALUATE else last.after
+    cause = "the hospitals agree to within the tolerance" if rounds else "it has made all its sums"
+    cause = cause if converged else "it ran all its rounds"
+    # A model that has converged is its members' own fit, and keeps nothing of anyone else.
+    hospitals = _latest(schedule) if converged else _trained(schedule)
+    ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=hospitals)
+    state.request.ending.CopyFrom(ending)
+    return Schedule(state, schedule.totals)
+
+
+def ended(schedule: Schedule, members: Sequence[Member], cause: str, *, failed: bool) -> Schedule:
+    """Ends the study early. `members` are those left to hear of it."""
+    state = _requesting(schedule, FINISH, members)
+    failed = failed or not any(total.layout.step == TRAIN for total in schedule.request.totals)
+    state.request.ending.CopyFrom(Ending(failed=failed, cause=cause, rounds=schedule.request.after))
+    state.request.ending.hospitals.extend([] if failed else _trained(schedule))
+    return _with_totals(state, [] if failed else _totals(schedule))
+
+
+def _latest(schedule: Schedule) -> list[str]:
+    return sorted(each.hospital for each in schedule.request.totals[0].contributions)
+
+
+def _trained(schedule: Schedule) -> list[str]:
+    return sorted({*_latest(schedule), *schedule.state.last_fresh, *schedule.state.trained})
+
+
+def _copy(schedule: Schedule) -> ServerState:
+    state = ServerState()
+    state.CopyFrom(schedule.state)
+    return state
+
+
+def _requesting(
+    schedule: Schedule, step: "Step.ValueType", members: Sequence[Member] | None = None
+) -> ServerState:
+    state = _copy(schedule)
+    state.request.exchange += 1
+    state.request.step = step
+    if members is not None:
+        del state.request.members[:]
+        state.request.members.extend(members)
+    return state
+
+
+def _totals(schedule: Schedule) -> list[tuple[Sum, Blob]]:
+    return list(zip(schedule.request.totals, schedule.totals, strict=True))
+
+
+def _with_totals(state: ServerState, totals: Sequence[tuple[Sum, Blob]]) -> Schedule:
+    del state.request.totals[:]
+    state.request.totals.extend(described for described, _ in totals)
+    return Schedule(state, tuple(blob for _, blob in totals))

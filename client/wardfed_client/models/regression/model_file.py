@@ -10,11 +10,11 @@ from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.sweep import times
 from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.inference import in_original_units
 from wardfed_client.models.regression.terms import terms_of
 from wardfed_client.results.model_file import DESCRIPTION, WEIGHTS, open_model, save_model
-from wardfed_client.settings.sections import TABLE_KINDS, Data, Model
+from wardfed_client.settings.sections import Data, Model
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Vector
@@ -65,7 +65,7 @@ def write_model(
 def read_model(folder: Path) -> SavedModel:
     file = folder / DESCRIPTION
     with open_model(folder, FORMAT) as description:
-        if description["kind"] not in TABLE_KINDS:
+        if description["kind"] not in FAMILIES:
             raise WardfedError(
                 f"a {description['kind']} model cannot predict from a table: load the tensor "
                 f"'parameters' from {folder / WEIGHTS} in your own code"

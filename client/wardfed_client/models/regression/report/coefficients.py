@@ -14,14 +14,12 @@ from wardfed_client.results.formats import number, p_value, with_interval
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.spreadsheet import as_csv
 
-RATIOS = {"logistic": "Odds ratio", "poisson": "Rate ratio", "cox": "Hazard ratio"}
-
 
 def write_coefficients(
     folder: Path, plan: Design, coefficients: Sequence[Coefficient], converged: bool
 ) -> None:
     """A private study has no standard errors and no test of convergence, so it lacks those."""
-    ratio, lines = RATIOS.get(plan.model.kind, "").lower().replace(" ", "_"), []
+    ratio, lines = plan.family.ratio.lower().replace(" ", "_"), []
     for row in coefficients:
         line = {
             "term": row.term,
@@ -44,7 +42,7 @@ def write_coefficients(
 
 
 def coefficient_section(plan: Design, coefficients: Sequence[Coefficient]) -> Section:
-    note = f"{contrast(plan)} The same table is in coefficients.csv, unrounded.".strip()
+    note = f"{plan.family.contrast} The same table is in coefficients.csv, unrounded.".strip()
     if plan.study.privacy:
         note += (
             " These carry noise and, where it is large, are shrunk towards no effect. They serve "
@@ -57,10 +55,10 @@ def coefficient_section(plan: Design, coefficients: Sequence[Coefficient]) -> Se
             f" A hospital shares its intercept only if it has {2 * least} patients, and {least} "
             "with each outcome. The intercepts' errors are never clustered."
         )
-    title = RATIOS.get(plan.model.kind, "Difference")
+    title = plan.family.ratio or "Difference"
     caption = (
-        f"{contrast(plan)} {title}s with 95% intervals: for one unit of a number, and for a level "
-        "against its reference."
+        f"{plan.family.contrast} {title}s with 95% intervals: for one unit of a number, "
+        "and for a level against its reference."
     ).strip()
     if plan.model.interactions:
         caption += (
@@ -68,45 +66,29 @@ def coefficient_section(plan: Design, coefficients: Sequence[Coefficient]) -> Se
             "reference level."
         )
     effects = [_effect(plan, row) for row in coefficients if not row.is_intercept]
-    forest = forest_plots(caption, f"{title} (95% CI)", effects, plan.model.kind in RATIOS)
+    forest = forest_plots(caption, f"{title} (95% CI)", effects, bool(plan.family.ratio))
     return Section("Coefficients", [*forest, as_table(plan, coefficients, note)])
 
 
 def as_table(plan: Design, coefficients: Sequence[Coefficient], note: str = "") -> Table:
-    ratio = RATIOS.get(plan.model.kind)
-    effects = [_effect(plan, row) for row in coefficients]
-    pairs = zip(coefficients, effects, strict=True)
-    texts = ["" if row.is_intercept and ratio else effect.text for row, effect in pairs]
+    ratio, effects = plan.family.ratio, [_effect(plan, row) for row in coefficients]
     columns = {
         "": [effect.name for effect in effects],
         "Coefficient": [number(row.estimate, 4) for row in coefficients],
     }
     if not plan.study.privacy:
         columns["Standard error"] = [number(row.error) for row in coefficients]
-        columns[f"{ratio or 'Difference'} (95% CI)"] = texts
+        columns[f"{ratio or 'Difference'} (95% CI)"] = [effect.text for effect in effects]
         columns["p"] = [p_value(row.p_value) for row in coefficients]
     elif ratio:
-        columns[ratio] = texts
+        columns[ratio] = [effect.text for effect in effects]
     return Table([*columns], [*zip(*columns.values(), strict=True)], note)
 
 
-def contrast(plan: Design) -> str:
-    """Which class is set against which: listed the other way round, every ratio is inverted."""
-    if not plan.data.classes:
-        return ""
-    reference, *others = (f"{plan.data.label}={name}" for name in plan.data.classes)
-    if plan.model.kind == "cox":
-        return f"Hazard of {others[0]}, with {reference} as censored."
-    return f"Odds of {', and of '.join(others)}{', each' * (len(others) > 1)} against {reference}."
-
-
-def _effect(plan: Design, coefficient: Coefficient) -> Estimate:
-    values, is_ratio = (
-        np.array([coefficient.estimate, *coefficient.interval]),
-        plan.model.kind in RATIOS,
-    )
+def _effect(plan: Design, row: Coefficient) -> Estimate:
+    values, is_ratio = np.array([row.estimate, *row.interval]), bool(plan.family.ratio)
     with np.errstate(over="ignore"):
         value, low, high = np.exp(values) if is_ratio else values
-    several = plan.family.outputs > 1
-    name = f"{coefficient.outcome}: {coefficient.term}" if several else coefficient.term
-    return Estimate(name, value, low, high, with_interval(value, low, high, float(is_ratio)))
+    name = f"{row.outcome}: {row.term}" if plan.family.outputs > 1 else row.term
+    text = with_interval(value, low, high, float(is_ratio))
+    return Estimate(name, value, low, high, "" if is_ratio and row.is_intercept else text)

@@ -73,7 +73,7 @@ def _number_line(plan: Design, column: str, by_group: Vector | None, sizes: Vect
 def _shows_a_small_count(plan: Design, column: str, by_group: Vector, sizes: Vector) -> bool:
     """The mean of a group's events, or of two codes such as 0 and 1, is a count in disguise."""
     counts = [two_codes(sums, size) for sums, size in zip(by_group, sizes, strict=True)]
-    if plan.model.kind == "poisson" and column == plan.data.label:
+    if plan.family.label_is_count and column == plan.data.label:
         counts.append(by_group[:, 0])
     return bool(is_small(np.concatenate(counts), plan.smallest_rows).any())
 

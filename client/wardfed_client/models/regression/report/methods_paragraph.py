@@ -20,18 +20,8 @@ def methods_paragraph(plan: Design, outcome: Outcome) -> str:
 
 def _model(plan: Design) -> str:
     data, model = plan.data, plan.model
-    reference, *others = data.classes or ("",)
-    exposure = f", with log({data.exposure}) as an offset," if data.exposure else ""
-    text = {
-        "linear": f"a linear regression of {data.label}",
-        "logistic": f"a {'multinomial ' * (len(others) > 1)}logistic regression of {data.label} "
-        f"({', '.join(others)} against {reference})",
-        "poisson": f"a Poisson regression of {data.label}{exposure}",
-        "cox": f"a Cox model, stratified by hospital and with Efron's rule for ties, of the time "
-        f"{data.time} to {data.label}={''.join(others)}",
-    }[model.kind]
     terms = [*data.features, *(f"{a} × {b}" for a, b in model.interactions)]
-    text = f"We fitted {text} on {', '.join(terms)}"
+    text = f"We fitted {plan.family.description} on {', '.join(terms)}"
     text += ", with one intercept for each hospital." if model.hospital_intercepts else "."
     if references := [f"{c}={next(iter(levels))}" for c, levels in data.categorical.items()]:
         text += f" Reference levels were {', '.join(references)}."
@@ -83,7 +73,7 @@ def _errors(plan: Design) -> str:
         )
     if plan.study.training.weighting == "uniform":
         return "Under equal weights only clustered standard errors are valid, so none are given."
-    source = "Student's t" if plan.model.kind == "linear" else "the normal distribution (Wald)"
+    source = "Student's t" if plan.family.has_dispersion else "the normal distribution (Wald)"
     return (
         "Standard errors come from the observed information, with 95% intervals and two-sided "
         f"p-values from {source}."

@@ -11,7 +11,6 @@ from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.models.regression.report.coefficients import (
     as_table,
     coefficient_section,
-    contrast,
     write_coefficients,
 )
 from wardfed_client.models.regression.report.cohort_table import cohort_section
@@ -23,7 +22,6 @@ from wardfed_client.results.performance import exact_performance, metric_table
 from wardfed_common.crypto.fixed_point import Vector
 
 FEW_CLUSTERS = 20
-_TITLES = {"linear": "Linear", "logistic": "Logistic", "poisson": "Poisson", "cox": "Cox"}
 
 
 @dataclass(frozen=True)
@@ -42,14 +40,10 @@ def write_report(folder: Path, findings: Findings) -> None:
     plan, outcome, sums = findings.plan, findings.outcome, findings.sums
     sections = [cohort_section(plan, sums), coefficient_section(plan, findings.coefficients)]
     if sums is not None:
-        classes = [*plan.data.levels[plan.data.label]] if "confusion" in sums else []
-        found, is_held_out = plan.task.figures(sums), plan.data.holdout > 0
-        sections.append(
-            exact_performance(
-                found, sums, plan.smallest_rows, is_held_out, "rows", classes, findings.edges
-            )
-        )
-        if plan.model.kind == "cox":
+        task, least, is_held_out = plan.task, plan.smallest_rows, plan.data.holdout > 0
+        found, classes, edges = task.figures(sums), task.classes, findings.edges
+        sections.append(exact_performance(found, sums, least, is_held_out, "rows", classes, edges))
+        if "exits" in sums:
             sections.append(survival_section(plan, sums))
     ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
     sections += [
@@ -59,12 +53,11 @@ def write_report(folder: Path, findings: Findings) -> None:
     ]
     rows = f"{plan.rows:,} rows of " * (plan.patients < plan.rows)
     summary = (
-        f"{_TITLES[plan.model.kind]} regression of {plan.data.label}, on {rows}{plan.patients:,} "
-        f"patients of {len(outcome.hospitals)} hospitals. {contrast(plan)}"
+        f"{plan.family.title} regression of {plan.data.label}, on {rows}{plan.patients:,} "
+        f"patients of {len(outcome.hospitals)} hospitals. {plan.family.contrast}"
     ).strip()
-    write_page(
-        folder, Report(plan.study.name, summary, _warnings(findings), sections, outcome.provenance)
-    )
+    warnings = _warnings(findings)
+    write_page(folder, Report(plan.study.name, summary, warnings, sections, outcome.provenance))
     write_coefficients(folder, plan, findings.coefficients, outcome.converged)
 
 

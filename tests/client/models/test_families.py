@@ -8,7 +8,8 @@ from table_studies import OUTCOMES, patient_study, patients, run_study
 from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.families.family import Sample
 from wardfed_client.prediction.evaluate import evaluate
-from wardfed_client.settings.sections import TABLE_KINDS, Model
+from wardfed_client.settings.kinds import TABLE_KINDS
+from wardfed_client.settings.sections import Model
 from wardfed_common.errors import WardfedError
 
 

@@ -8,11 +8,11 @@ from safetensors.numpy import load_file, save
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.sweep import times
-from wardfed_client.contract import Outcome
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.inference import in_original_units
 from wardfed_client.models.regression.terms import terms_of
+from wardfed_client.program import Outcome
 from wardfed_client.results.model_file import DESCRIPTION, WEIGHTS, open_model, save_model
 from wardfed_client.settings.sections import Data, Model
 from wardfed_client.settings.study import Study

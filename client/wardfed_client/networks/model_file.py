@@ -47,7 +47,7 @@ def write_model(
     scaling: Scaling,
     data: Data,
     diverged: bool = False,
-) -> None:
+) -> Description:
     fields = {
         "format": FORMAT,
         "diverged": diverged,
@@ -61,6 +61,7 @@ def write_model(
         "model": study.model,
     }
     save_model(folder, study, outcome, save(state_of(network.module)), fields)
+    return read_description(folder)
 
 
 def read_description(folder: Path) -> Description:

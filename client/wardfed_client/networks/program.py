@@ -22,7 +22,7 @@ from wardfed_client.networks.report import Findings, write_report
 from wardfed_client.networks.set_up import Totals
 from wardfed_client.networks.weights import Weights
 from wardfed_client.program import Outcome, Progress
-from wardfed_client.results.performance import shown_figures
+from wardfed_client.results.performance import shown_metrics
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.logs import log
@@ -78,7 +78,7 @@ class NetworkProblem:
         )
         diverged = {"diverged": 1.0} if is_unsettled(self._curve(progress, sums, np.inf)) else {}
         figures |= {"loss": loss / rows, "evaluated_rows": rows}
-        return shown_figures(figures, sums, self._least) | diverged
+        return shown_metrics(figures, sums, self._least) | diverged
 
     def _curve(self, progress: Progress, sums: Blocks | None, rounds: float) -> Vector:
         if sums is None:
@@ -95,20 +95,9 @@ class NetworkProblem:
         if diverged := len(curve) > 0 and is_unsettled(curve):
             log.warning(f"training oscillated or diverged: do not use this model. {ADVICE}")
         self.method.load(progress.centre)
-        write_model(
-            folder / "model",
-            local.study,
-            outcome,
-            local.network,
-            self.form,
-            self.scaling,
-            self._data,
-            diverged,
-        )
-        write_report(
-            folder,
-            Findings(local, self.form, self.scaling, outcome, self.totals, sums, curve, diverged),
-        )
+        parts = local.network, self.form, self.scaling, self._data
+        description = write_model(folder / "model", local.study, outcome, *parts, diverged)
+        write_report(folder, Findings(local, description, outcome, self.totals, sums, curve))
 
 
 def problem_of(

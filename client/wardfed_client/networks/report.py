@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.tasks import Bins
-from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import can_augment
 from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import local_round, scoring
 from wardfed_client.networks.local_round import Local
 from wardfed_client.networks.method import ADVICE, WATCHED_HELD, WATCHED_TRAINING
+from wardfed_client.networks.model_file import Description
 from wardfed_client.networks.set_up import Totals
 from wardfed_client.program import Outcome
 from wardfed_client.results.confusion import confusion_table
@@ -23,7 +22,6 @@ from wardfed_client.results.figures.svg import Figure
 from wardfed_client.results.page import Report, Section, write_page
 from wardfed_client.results.performance import exact_performance
 from wardfed_client.results.small_counts import is_small, shown
-from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 
 _TITLES = {"mlp": "A multilayer perceptron", "cnn": "A convolutional network"}
@@ -32,27 +30,21 @@ _TITLES = {"mlp": "A multilayer perceptron", "cnn": "A convolutional network"}
 @dataclass(frozen=True)
 class Findings:
     local: Local
-    form: Form | None
-    scaling: Scaling
+    description: Description
     outcome: Outcome
     totals: Totals
     sums: Blocks | None
     curve: Vector
-    diverged: bool
-
-    @property
-    def data(self) -> Data:
-        return self.local.study.data or Data()
 
     @property
     def least(self) -> int:
-        return smallest_rows(self.totals.latest, self.data.smallest_count)
+        return smallest_rows(self.totals.latest, self.description.data.smallest_count)
 
 
 def write_report(folder: Path, findings: Findings) -> None:
-    study, outcome, totals = findings.local.study, findings.outcome, findings.totals
+    description, outcome, totals = findings.description, findings.outcome, findings.totals
     warnings, sections = [], []
-    if findings.diverged:
+    if description.diverged:
         warnings.append(f"Training oscillated or diverged: do not use this model. {ADVICE}.")
     if findings.sums is None:
         warnings.append(f"The study ended early, and was not evaluated: {outcome.cause}.")
@@ -63,16 +55,16 @@ def write_report(folder: Path, findings: Findings) -> None:
         Section("Methods", [_methods(findings)]),
     ]
     summary = (
-        f"{_TITLES.get(study.model.kind, 'A PyTorch network')}, trained on "
-        f"{shown(totals.training_rows, findings.least)} {findings.form or 'examples'} in "
+        f"{_TITLES.get(description.kind, 'A PyTorch network')}, trained on "
+        f"{shown(totals.training_rows, findings.least)} {description.form or 'examples'} in "
         f"{len(outcome.hospitals)} hospitals."
     )
-    write_page(folder, Report(study.name, summary, warnings, sections, outcome.provenance))
+    write_page(folder, Report(description.study, summary, warnings, sections, outcome.provenance))
 
 
 def _performance(findings: Findings, sums: Blocks) -> list[Section]:
-    classes, least, (_, rows, loss) = findings.local.network.classes, findings.least, sums["losses"]
-    found = scoring.figures_of(sums, classes, findings.scaling.label_deviation)
+    classes, least, (_, rows, loss) = findings.description.classes, findings.least, sums["losses"]
+    found = scoring.figures_of(sums, classes, findings.description.scaling.label_deviation)
     found = found or {"loss": loss / rows, "evaluated_rows": rows}
     edges = Bins(sums["histogram"].shape[2]).edges(len(classes)) if classes else np.zeros(0)
     is_held_out = findings.totals.held_rows > 0
@@ -97,7 +89,7 @@ def _learning_curves(findings: Findings) -> list[str | Figure]:
         caption += f" and {WATCHED_HELD} held-out examples (at the end, all)"
     axes = x, Axis("Mean loss", includes=(0,))
     parts.append(line_chart("loss", f"{caption} at each hospital.", axes, losses))
-    if len(losses) > 1 and findings.local.network.classes:
+    if len(losses) > 1 and findings.description.classes:
         errors = np.rint((1 - accuracy) * held)
         accuracy = np.where(is_small(errors, findings.least), 1 - findings.least / held, accuracy)
         caption = f"Held-out accuracy. Fewer than {findings.least} errors are drawn as that many."
@@ -107,7 +99,7 @@ def _learning_curves(findings: Findings) -> list[str | Figure]:
 
 
 def _methods(findings: Findings) -> str:
-    local, rounds = findings.local, findings.outcome.rounds
+    local, description = findings.local, findings.description
     training, network = local.study.training, local.network
     rule = local_round.longest_rule(local)
     frozen = sum(each.numel() for each in network.module.parameters()) - local.weights.trainable
@@ -121,16 +113,17 @@ def _methods(findings: Findings) -> str:
     sentences = [
         f"The network has {local.weights.trainable:,} trained parameters"
         + f" and {frozen:,} frozen ones" * (frozen > 0),
-        f"It was trained by {algorithm} for {rounds} rounds, with seed {training.seed}",
+        f"It was trained by {algorithm} for {description.rounds} rounds, with seed {training.seed}",
         f"In each round, each hospital took {'up to ' * isinstance(training.local_steps, dict)}"
         f"{steps} steps of {optimiser} on "
         f"{'all its examples' if is_exact and not training.batch_size else batch}, with a step "
         f"size of {rule.step_size:.3g}{at_most}",
     ]
-    if findings.form:
-        by = "each by itself" if findings.data.scaling == "each" else "over all training examples"
+    if description.form:
+        is_each = description.data.scaling == "each"
+        by = "each by itself" if is_each else "over all training examples"
         sentences.append(f"Inputs were standardised {by}")
-        if network.augment and not is_exact and can_augment(findings.form.size):
+        if network.augment and not is_exact and can_augment(description.form.size):
             sentences.append("Training images were turned, stretched and moved a little at random")
     sentences.append("Servers added encrypted updates, and saw neither an update nor the model")
     return ". ".join(sentences) + "."

@@ -15,7 +15,7 @@ from wardfed_common.crypto.fixed_point import Vector
 Metrics = Mapping[str, float]
 
 
-def shown_figures(metrics: Metrics, sums: Blocks, least: int) -> dict[str, float]:
+def shown_metrics(metrics: Metrics, sums: Blocks, least: int) -> dict[str, float]:
     """For the report and the servers alike."""
     rows, hidden = metrics["evaluated_rows"], set[str]()
     if is_small(rows, least):
@@ -63,7 +63,7 @@ def exact_performance(
     edges: Vector,
 ) -> Section:
     """From sums without noise. `edges` are those of the histogram of risk."""
-    if not (shown := shown_figures(metrics, sums, least)):
+    if not (shown := shown_metrics(metrics, sums, least)):
         return Section("Performance", [f"Fewer than {least} {unit} were evaluated."])
     notes, figures = [], list[str | Figure]()
     if classes:

@@ -1,6 +1,7 @@
 """The saved model: tensors in the columns' own units, and a description of how to use them."""
 
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -37,29 +38,29 @@ class SavedModel:
 
 
 def write_model(
-    folder: Path, plan: Design, centre: Vector, sums: Blocks | None, outcome: Outcome
+    folder: Path, design: Design, centre: Vector, sums: Blocks | None, outcome: Outcome
 ) -> None:
-    original = in_original_units(plan, centre, plan.has_intercept)
-    weight = original[:, plan.has_intercept :]
+    original = in_original_units(design, centre, design.has_intercept)
+    weight = original[:, design.has_intercept :]
     tensors = {"weight": weight, "bias": original[:, 0]}
-    if not plan.has_intercept:  # the average patient has the overall rate, or a hazard ratio of 1
-        overall = plan.null_intercepts() + plan.scaling.label_mean
-        tensors["bias"] = overall - times(weight, np.array(plan.scaling.mean))
+    if not design.has_intercept:  # the average patient has the overall rate, or a hazard ratio of 1
+        overall = design.null_intercepts() + design.scaling.label_mean
+        tensors["bias"] = overall - times(weight, np.array(design.scaling.mean))
     hospitals: list[str] = []
-    if sums is not None and plan.model.hospital_intercepts:
+    if sums is not None and design.model.hospital_intercepts:
         is_shared, intercepts = sums["intercepts"][:, 0, 0] > 0, sums["intercepts"][:, 1]
-        if hospitals := [h for h, shared in zip(plan.hospitals, is_shared, strict=True) if shared]:
+        if hospitals := [*compress(design.hospitals, is_shared)]:
             tensors["hospital_bias"] = intercepts[is_shared]
             tensors["bias"] = times(intercepts.T, is_shared / len(hospitals))
     fields = {
         "format": FORMAT,
-        "terms": [term.name for term in plan.terms],
+        "terms": [term.name for term in design.terms],
         "hospital_intercepts": hospitals,
-        "data": plan.data.model_dump(mode="json", exclude_defaults=True),
-        "model": plan.model.model_dump(mode="json", exclude_defaults=True),
+        "data": design.data.model_dump(mode="json", exclude_defaults=True),
+        "model": design.model.model_dump(mode="json", exclude_defaults=True),
     }
     weights = save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
-    save_model(folder, plan.study, outcome, weights, fields)
+    save_model(folder, design.study, outcome, weights, fields)
 
 
 def read_model(folder: Path) -> SavedModel:

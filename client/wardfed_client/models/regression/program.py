@@ -26,7 +26,7 @@ from wardfed_client.models.regression.fits import MeanLoss
 from wardfed_client.models.regression.model_file import write_model
 from wardfed_client.models.regression.report.sections import Findings, write_report
 from wardfed_client.program import Method, Outcome, Progress
-from wardfed_client.results.performance import shown_figures
+from wardfed_client.results.performance import shown_metrics
 from wardfed_common.crypto.fixed_point import Vector
 
 
@@ -60,7 +60,7 @@ class TableProblem:
             flat = sweep(symmetric(sums["hessian"])).flat
             if flat is not None:
                 raise self._newton.collinear(flat)
-        shown = shown_figures(self.plan.task.figures(sums), sums, self.plan.smallest_rows)
+        shown = shown_metrics(self.plan.task.figures(sums), sums, self.plan.smallest_rows)
         return shown | {"held_out": float(self.plan.data.holdout > 0)}
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:

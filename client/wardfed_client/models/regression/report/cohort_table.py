@@ -13,69 +13,69 @@ from wardfed_client.results.small_counts import hidden_rows, is_small, shown
 from wardfed_common.crypto.fixed_point import Vector
 
 
-def cohort_section(plan: Design, sums: Blocks | None) -> Section:
-    data, total, least = plan.data, plan.latest, plan.smallest_rows
+def cohort_section(design: Design, sums: Blocks | None) -> Section:
+    data, total, least = design.data, design.latest, design.smallest_rows
     split = data.split_by if sums is not None else None
     sizes = level_counts(total, split) if split else np.zeros(0)
     groups = [f"{split}={level}" for level in data.levels[split]] if split else []
-    unit = "Rows" if plan.patients < plan.rows else "Patients"
-    lines = [[unit, f"{plan.rows:,}", *(f"{size:,.0f}" for size in sizes), ""]]
+    unit = "Rows" if design.patients < design.rows else "Patients"
+    lines = [[unit, f"{design.rows:,}", *(f"{size:,.0f}" for size in sizes), ""]]
     for column, missing in zip(data.used, total["missing"], strict=True):
         by_group = sums[f"split {column}"] if sums and split else None
         if column in data.levels:
-            first, *others = _level_lines(plan, column, by_group, sizes)
+            first, *others = _level_lines(design, column, by_group, sizes)
             lines += [[*first, shown(missing, least)], *([*line, ""] for line in others)]
         else:
-            lines.append([*_number_line(plan, column, by_group, sizes), shown(missing, least)])
+            lines.append([*_number_line(design, column, by_group, sizes), shown(missing, least)])
     note = f"Numbers are mean (standard deviation); levels are {unit.lower()} (percent)."
     if any(NONE in line[2:] for line in lines):
         note += f" A dash hides a count under {least}, or one that would give such a count away."
     table = Table(["", "All", *groups, "Missing"], lines, note)
-    return Section("Cohort", [_left_out(plan), table])
+    return Section("Cohort", [_left_out(design), table])
 
 
-def _left_out(plan: Design) -> str:
-    least, (_, _, excluded, dropped) = plan.smallest_rows, plan.latest["rows"]
-    text = f"Every eligible row is used, {plan.rows:,} in all."
-    if plan.data.keep:
+def _left_out(design: Design) -> str:
+    least, (_, _, excluded, dropped) = design.smallest_rows, design.latest["rows"]
+    text = f"Every eligible row is used, {design.rows:,} in all."
+    if design.data.keep:
         text += f" Rows that failed the study's conditions: {shown(excluded, least)}."
     count = shown(dropped, least)
-    if dropped >= least and is_small(plan.latest["missing"], least).any():
+    if dropped >= least and is_small(design.latest["missing"], least).any():
         count = f"about {2 * least * np.floor(dropped / (2 * least) + 0.5):,.0f}"
     return f"{text} Rows left out for a missing value: {count}. No value was filled in."
 
 
 def _level_lines(
-    plan: Design, column: str, by_group: Vector | None, sizes: Vector
+    design: Design, column: str, by_group: Vector | None, sizes: Vector
 ) -> list[list[str]]:
-    counts = level_counts(plan.latest, column)
+    counts = level_counts(design.latest, column)
     cells = np.zeros((len(counts), 0)) if by_group is None else by_group.T
-    hidden = hidden_rows(cells, plan.smallest_rows)
+    hidden = hidden_rows(cells, design.smallest_rows)
     lines = []
-    for place, level in enumerate(plan.data.levels[column]):
+    for place, level in enumerate(design.data.levels[column]):
         parts = [_share(cell, size) for cell, size in zip(cells[place], sizes, strict=True)]
         parts = [NONE] * len(parts) if hidden[place] else parts
-        lines.append([f"{column}={level}", _share(counts[place], plan.rows), *parts])
+        lines.append([f"{column}={level}", _share(counts[place], design.rows), *parts])
     return lines
 
 
-def _number_line(plan: Design, column: str, by_group: Vector | None, sizes: Vector) -> list[str]:
-    mean, variance = mean_and_variance(plan.latest, column)
+def _number_line(design: Design, column: str, by_group: Vector | None, sizes: Vector) -> list[str]:
+    mean, variance = mean_and_variance(design.latest, column)
     parts = []
     if by_group is not None:
         for (total, squares), size in zip(by_group, sizes, strict=True):
             parts.append(_mean(total / size, squares / size - (total / size) ** 2, size))
-        if _shows_a_small_count(plan, column, by_group, sizes):
+        if _shows_a_small_count(design, column, by_group, sizes):
             parts = [NONE] * len(parts)
-    return [column, _mean(mean, variance, plan.rows), *parts]
+    return [column, _mean(mean, variance, design.rows), *parts]
 
 
-def _shows_a_small_count(plan: Design, column: str, by_group: Vector, sizes: Vector) -> bool:
+def _shows_a_small_count(design: Design, column: str, by_group: Vector, sizes: Vector) -> bool:
     """The mean of a group's events, or of two codes such as 0 and 1, is a count in disguise."""
     counts = [two_codes(sums, size) for sums, size in zip(by_group, sizes, strict=True)]
-    if plan.family.label_is_count and column == plan.data.label:
+    if design.family.label_is_count and column == design.data.label:
         counts.append(by_group[:, 0])
-    return bool(is_small(np.concatenate(counts), plan.smallest_rows).any())
+    return bool(is_small(np.concatenate(counts), design.smallest_rows).any())
 
 
 def _share(count: float, size: float) -> str:

@@ -1,4 +1,4 @@
-"""Writes a regression's report and its table of coefficients."""
+"""Writes a regression's report: which sections it has, and its warnings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ FEW_CLUSTERS = 20
 
 @dataclass(frozen=True)
 class Findings:
-    plan: Design
+    design: Design
     outcome: Outcome
     sums: Blocks | None
     coefficients: Sequence[Coefficient]
@@ -37,28 +37,28 @@ class Findings:
 
 
 def write_report(folder: Path, findings: Findings) -> None:
-    plan, outcome, sums = findings.plan, findings.outcome, findings.sums
-    sections = [cohort_section(plan, sums), coefficient_section(plan, findings.coefficients)]
+    design, outcome, sums = findings.design, findings.outcome, findings.sums
+    sections = [cohort_section(design, sums), coefficient_section(design, findings.coefficients)]
     if sums is not None:
-        task, least, is_held_out = plan.task, plan.smallest_rows, plan.data.holdout > 0
+        task, least, is_held_out = design.task, design.smallest_rows, design.data.holdout > 0
         found, classes, edges = task.figures(sums), task.classes, findings.edges
         sections.append(exact_performance(found, sums, least, is_held_out, "rows", classes, edges))
         if "exits" in sums:
-            sections.append(survival_section(plan, sums))
+            sections.append(survival_section(design, sums))
     ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
     sections += [
         Section("Convergence", [ending, *convergence_figures(outcome.history)]),
-        Section("Methods", [methods_paragraph(plan, outcome)]),
+        Section("Methods", [methods_paragraph(design, outcome)]),
         *_private_section(findings),
     ]
-    rows = f"{plan.rows:,} rows of " * (plan.patients < plan.rows)
+    rows = f"{design.rows:,} rows of " * (design.patients < design.rows)
     summary = (
-        f"{plan.family.title} regression of {plan.data.label}, on {rows}{plan.patients:,} "
-        f"patients of {len(outcome.hospitals)} hospitals. {plan.family.contrast}"
+        f"{design.family.title} regression of {design.data.label}, on {rows}{design.patients:,} "
+        f"patients of {len(outcome.hospitals)} hospitals. {design.family.contrast}"
     ).strip()
     warnings = _warnings(findings)
-    write_page(folder, Report(plan.study.name, summary, warnings, sections, outcome.provenance))
-    write_coefficients(folder, plan, findings.coefficients, outcome.converged)
+    write_page(folder, Report(design.study.name, summary, warnings, sections, outcome.provenance))
+    write_coefficients(folder, design, findings.coefficients, outcome.converged)
 
 
 def _warnings(findings: Findings) -> list[str]:
@@ -73,7 +73,7 @@ def _warnings(findings: Findings) -> list[str]:
             "The study ended before its evaluation, so there are no standard errors and no "
             "figures of performance."
         )
-    if findings.plan.is_clustered and len(findings.plan.hospitals) < FEW_CLUSTERS:
+    if findings.design.is_clustered and len(findings.design.hospitals) < FEW_CLUSTERS:
         warnings.append(
             f"Clustered standard errors are unreliable with fewer than {FEW_CLUSTERS} hospitals."
         )
@@ -84,13 +84,13 @@ def _private_section(findings: Findings) -> list[Section]:
     parts: list[Table] = []
     if findings.comparison is not None:
         shared, own = findings.comparison
-        which = "held-out rows" if findings.plan.data.holdout else "training rows"
+        which = "held-out rows" if findings.design.data.holdout else "training rows"
         note = f"On this hospital's {shared['evaluated_rows']:,.0f} {which}."
-        if not findings.plan.data.holdout:
+        if not findings.design.data.holdout:
             note += " These flatter its own model: set data.holdout for a fair comparison."
         note += " Its own model has a slight L2 penalty, so that it always exists."
         parts.append(metric_table({"Shared model": shared, "Trained here alone": own}, note))
     if findings.own_intercepts:
-        parts.append(as_table(findings.plan, findings.own_intercepts))
+        parts.append(as_table(findings.design, findings.own_intercepts))
     lead = "This section never left this hospital, and is not printed. Small counts are not hidden."
     return [Section(f"Only for {findings.hospital}", [lead, *parts], True)] if parts else []

@@ -78,7 +78,7 @@ def test_values_of_a_failed_fit_are_drawn_without_a_word_on_the_console(capfd):
     figures = [
         *forest(("a", inf, 0, inf), ("b", nan, nan, nan)),
         *forest(("no interval", 1, nan, nan)),
-        *convergence_figures(np.array([[1, 0.5, 0]])),
+        *convergence_figures(np.array([[1, 1e20, 0]])),
         *convergence_figures(np.array([[1, 0.5, 1e30], [2, nan, 1], [3, 1e30, 0]])),
     ]
     assert [bool(texts(figure)) for figure in figures] == [True] * 6

@@ -1,7 +1,7 @@
 """An axis, and its ticks where the library's own would mislead."""
 
 from dataclasses import dataclass
-from math import ceil, floor, log10
+from math import ceil, floor, isclose, log10
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +24,8 @@ class Axis:
         """The arguments of `scale_x_continuous` or `scale_y_continuous`."""
         values = np.concatenate([values[np.isfinite(values)], self.includes])
         low, high = values.min(), values.max()
-        scale = {"name": literal(self.title), "limits": [low, high]}
+        slack = abs(high) / 10 if isclose(low, high) else 0  # or the library fails on a huge value
+        scale = {"name": literal(self.title), "limits": [low - slack, high + slack]}
         if self.kind == "log":
             margin = (high / low) ** 0.04  # the library's own vanishes over a wide range
             scale |= {"trans": "log10", "format": "~g", "limits": [low / margin, high * margin]}

@@ -121,16 +121,14 @@ def test_security_md_names_real_tests_and_all_that_touches_a_key():
 
 def test_a_new_model_touches_only_the_client(tmp_path):
     client = shutil.copytree(ROOT / "client/wardfed_client", tmp_path / "source/wardfed_client")
-    (client / "median.py").write_text(*blocks(ROOT / "docs/architecture.md", "python"))
-    entry = re.search(r'`("median": .*?)`', (ROOT / "docs/architecture.md").read_text())[1]
-    kinds = client / "models/kinds.py"
+    page, kinds = ROOT / "docs/extending.md", client / "settings/kinds.py"
+    (client / "models/median.py").write_text(*blocks(page, "python"))
+    entry = re.search(r'`("median": .*?)`', page.read_text())[1]
     kinds.write_text(kinds.read_text().replace("\nKINDS = {", f"\nKINDS = {{{entry},"))
     stays = np.random.default_rng(0).gamma(2, 2, (3, 201)) + np.arange(3)[:, None]
     for name, days in zip("abc", stays, strict=True):
         np.savetxt(tmp_path / f"{name}.csv", days, header="days", comments="")
-    study = (
-        'name = "s"\n[data]\nlabel = "days"\n[model]\nkind = "median"\n[training]\nstep_size = 0.5'
-    )
+    study = 'name = "s"\n[data]\nlabel = "days"\n[model]\nkind = "median"'
     (tmp_path / "s.toml").write_text(study)
     arguments = write_federation(tmp_path / "f.toml", FLAT), tmp_path / "s.toml", "--data", tmp_path
     environment = os.environ | {"PYTHONPATH": f"{client.parent}:{os.environ.get('PYTHONPATH', '')}"}

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from harness import quadratic, write_data, write_study
 from in_memory import InMemory
+from wardfed_client.runtime.shared_state import State
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
 from wardfed_common.link import frames
@@ -105,7 +106,7 @@ def test_a_childs_answer(world, changes, in_the_body):
 @given(edits, st.booleans())
 def test_a_total(world, changes, in_the_body):
     hospital, sound = world.hospitals["c"], world.requests[2]
-    right = hospital._basis(world.request, sound).progress.centre
+    right = hospital._follow(world.request, sound).latest.centre
     request, blob = Request.FromString(world.request.SerializeToString()), sound.blobs[0].whole()
     with within_memory(), suppress(WardfedError, DecodeError):
         if in_the_body:
@@ -114,9 +115,9 @@ def test_a_total(world, changes, in_the_body):
             )
         else:
             blob = edited(blob, changes)
-        assert list(
-            hospital._basis(request, Payload(b"", (in_memory(blob),))).progress.centre
-        ) == list(right)
+        hospital._known = State()  # or it would not open a total that it has seen
+        state = hospital._follow(request, Payload(b"", (in_memory(blob),)))
+        assert list(state.latest.centre) == list(right)
 
 
 @many

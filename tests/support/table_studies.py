@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.models.kinds import read_cohort
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Values, decode, encode
@@ -88,7 +89,7 @@ def run_study(folder, frames, study, absent=0.0, before=None):
             break
     evaluation = total_of(problem.evaluation(progress) for problem in problems.values()).wide
     cause = "it converged" if converged else "it reached training.rounds"
-    outcome = Outcome(evaluation, converged, cause, round_, census.hospitals, np.array(history))
+    outcome = Outcome(converged, cause, round_, census.hospitals, {}, evaluation, np.array(history))
     metrics = next(iter(problems.values())).metrics(progress, evaluation)
     return Run(folder, problems, progress, outcome, metrics)
 
@@ -155,3 +156,16 @@ def tables_in(page):
         )
         tables.setdefault(header[0] or header[1], {row[0]: row[1:] for row in rows})
     return tables
+
+
+TABLE_STUDY = """name = "study"
+edition = {}
+[data]
+label = "ill"
+classes = ["no", "yes"]
+numeric = ["age", "dose"]
+missing = "drop"
+categorical = {{ sex = ["F", "M"] }}
+[model]
+kind = "logistic"
+"""

@@ -8,19 +8,20 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, unpack
 from wardfed_client.algorithms.history import extended
+from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.tasks import bin_count, pack_evenly
-from wardfed_client.contract import Census, Outcome, Progress, Site
+from wardfed_client.contract import Census, Site
 from wardfed_client.data.examples.form import Form, Indices
-from wardfed_client.data.examples.prepare import Scaling
 from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import scoring
 from wardfed_client.networks.local_round import Local
 from wardfed_client.networks.method import ADVICE, NetworkMethod, is_unsettled
-from wardfed_client.networks.model_file import Description, write_model
+from wardfed_client.networks.model_file import write_model
 from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.report import Findings, write_report
 from wardfed_client.networks.set_up import Totals
 from wardfed_client.networks.weights import Weights
+from wardfed_client.program import Outcome, Progress
 from wardfed_client.results.performance import shown_figures
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
@@ -72,7 +73,9 @@ class NetworkProblem:
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         sums = self._opened(evaluation)
         _, rows, loss = sums["losses"].tolist()
-        figures = scoring.figures_of(sums, self.scaling.label_deviation)
+        figures = scoring.figures_of(
+            sums, self.method.local.network.classes, self.scaling.label_deviation
+        )
         diverged = {"diverged": 1.0} if is_unsettled(self._curve(progress, sums, np.inf)) else {}
         figures |= {"loss": loss / rows, "evaluated_rows": rows}
         return shown_figures(figures, sums, self._least) | diverged
@@ -89,25 +92,23 @@ class NetworkProblem:
         local = self.method.local
         sums = None if outcome.evaluation is None else self._opened(outcome.evaluation)
         curve = self._curve(progress, sums, outcome.rounds)
-        description = Description(
-            kind=local.study.model.kind,
-            study=local.study.name,
-            converged=outcome.converged,
-            diverged=len(curve) > 0 and is_unsettled(curve),
-            rounds=outcome.rounds,
-            hospitals=outcome.hospitals,
-            classes=local.network.classes,
-            gives=local.network.gives,
-            form=self.form,
-            scaling=self.scaling,
-            data=self._data,
-            model=local.study.model,
-        )
-        if description.diverged:
+        if diverged := len(curve) > 0 and is_unsettled(curve):
             log.warning(f"training oscillated or diverged: do not use this model. {ADVICE}")
         self.method.load(progress.centre)
-        write_model(folder / "model", local.network.module, description)
-        write_report(folder, Findings(local, description, outcome, self.totals, sums, curve))
+        write_model(
+            folder / "model",
+            local.study,
+            outcome,
+            local.network,
+            self.form,
+            self.scaling,
+            self._data,
+            diverged,
+        )
+        write_report(
+            folder,
+            Findings(local, self.form, self.scaling, outcome, self.totals, sums, curve, diverged),
+        )
 
 
 def problem_of(

@@ -59,7 +59,7 @@ def prepare(file: Path) -> tuple[float, float, float]:
     cohort = read_regression(Site("a", STUDY, Path("study.toml"), file))
     total = cohort.statistics()
     problem = cohort.problem(Census(total, total, len(cohort.row_keys), ("a",)))
-    assert len(problem.part.fits[0].sample) == len(cohort.row_keys)
+    assert len(problem.local.fits[0].sample) == len(cohort.row_keys)
     prepared, memory = time.perf_counter(), peak_gigabytes() - idle
     problem.method.candidate({}, Progress())
     return prepared - start, memory, time.perf_counter() - prepared

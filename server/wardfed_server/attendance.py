@@ -1,6 +1,6 @@
 """The clocks: who has missed a deadline, who is back, and who has gone for good.
 
-All of them run on the central server, from the standings that local servers pass up. They start
+All of them run on the central server, from the statuses that local servers pass up. They start
 again when it restarts, and stand still while it cannot hear.
 """
 

@@ -121,7 +121,7 @@ def _member_of(status: Status) -> Member:
 
 
 def _plain(member: Member) -> Member:
-    """Without what holds for one ask alone."""
+    """Without what holds for one request alone."""
     plain = Member.FromString(member.SerializeToString())
     plain.ClearField("awaited")
     return plain

@@ -144,7 +144,7 @@ def test_links_cut_in_training_and_half_way_through_an_upload_lose_no_work(feder
 # Runs the command with a random delay in each round.
 DAWDLES = """
 import random, sys, time
-from wardfed_client.gradient_method import GradientMethod
+from wardfed_client.algorithms.gradient_method import GradientMethod
 step, draws = GradientMethod.step, random.Random(sys.argv[1])
 GradientMethod.step = lambda *arguments: time.sleep(draws.uniform(0, 0.06)) or step(*arguments)
 from wardfed_deploy.cli import main
@@ -235,7 +235,7 @@ def test_a_node_leaves_without_running_exit_handlers(federation):
 
 DIES_AT_THE_END = """
 import os, sys
-from wardfed_client.hospital import Hospital
+from wardfed_client.runtime.hospital import Hospital
 Hospital._finish = lambda *_: os._exit(9)
 from wardfed_deploy.cli import main
 main(sys.argv[5:])

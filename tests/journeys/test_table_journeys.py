@@ -51,7 +51,8 @@ def test_from_python_with_an_analyst(tmp_path):
     results = wardfed.simulate(study, hospitals, tmp_path / "out")
     assert results.converged
     assert max(gaps(results.coefficients, pool(frames), patient_study("cox", data, model))) < 1e-5
-    assert "Only for h00" in results.reports["h00"].read_text()
+    own = results.reports["h00"].with_name("only-for-this-hospital.html")
+    assert "Only for h00" in own.read_text()
     page = results.reports["office"].read_text()
     assert "Kaplan-Meier" in page
     assert "Only for" not in page

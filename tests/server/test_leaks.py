@@ -8,7 +8,7 @@ import tomli_w
 from harness import FLAT, write_federation
 from in_memory import InMemory
 from table_studies import patient_study, patients, write_tables
-from wardfed_client.settings.study import read_agreement, read_study
+from wardfed_client.settings.study import agreement_of, read_agreement, read_study
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.protocol import admission
 from wardfed_common.study import Training
@@ -69,7 +69,7 @@ def test_another_default_or_release_is_refused_by_name(tmp_path, monkeypatch):
     study = read_study(world.study)
 
     def verdict(study):
-        hello.settings.update(read_agreement(world.study).digests(kit))
+        hello.settings.update(agreement_of(study, world.study).digests(kit))
         return admission.admit("server", kit.identity, hello, world.terms)
 
     assert verdict(study).kind == Notice.WELCOME
@@ -79,5 +79,5 @@ def test_another_default_or_release_is_refused_by_name(tmp_path, monkeypatch):
 
     later = study.model_copy(update={"training": Later()})
     assert "differs from the central server's in training.tolerance" in verdict(later).text
-    monkeypatch.setattr(admission, "version", lambda name: "9.9.9")
+    monkeypatch.setattr("wardfed_common.study.version", lambda name: "9.9.9")
     assert "another release of wardfed" in verdict(study).text

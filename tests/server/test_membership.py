@@ -79,9 +79,9 @@ def test_new_rows_during_a_study_and_in_its_next_edition(federation):
 # It has served the last result for long enough at once, and then waits for its parent for ever.
 WITHOUT_CLOCKS = """
 import math, sys
-from wardfed_common import farewell
-from wardfed_local_server import app
-farewell.LINGER, app.LINGER, app.PARTING = 0, math.inf, math.inf
+from wardfed_common.protocol import delivery
+from wardfed_local_server import exit_rule
+delivery.LINGER, exit_rule.LINGER, exit_rule.PARTING = 0, math.inf, math.inf
 from wardfed_deploy.cli import main
 main(sys.argv[4:])
 """

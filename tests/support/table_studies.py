@@ -43,6 +43,10 @@ class Run:
     def page(self):
         return (self.save() / "report.html").read_text("utf-8")
 
+    @property
+    def own_page(self):
+        return (self.save() / "only-for-this-hospital.html").read_text("utf-8")
+
 
 def study_of(data, model, **rest):
     return parse_settings({"name": "trial", "data": data, "model": model, **rest}, Study, "study")

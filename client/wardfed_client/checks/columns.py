@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.data.tables.rows import Rows
+from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 
 MOST_ROWS = 20_000  # more would sharpen no comparison
@@ -38,6 +40,18 @@ class Columns:
             levels={name: (places[rows], names) for name, (places, names) in self.levels.items()},
             traits=[values[rows] for values in self.traits],
         )
+
+
+def columns_of(rows: Rows, data: Data, keys: NDArray[np.uint64]) -> Columns:
+    eligible = len(rows) + rows.dropped
+    return Columns(
+        keys,
+        data.label,
+        {name: rows.columns[name] for name in data.used if name not in data.levels},
+        {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
+        unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
+        eligible=eligible,
+    )
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from wardfed_client.checks.columns import Columns
+from wardfed_client.checks.columns import Columns, columns_of
 from wardfed_client.contract import Keys
 from wardfed_client.data.examples.cache import Scan
 from wardfed_client.data.examples.form import Indices
 from wardfed_client.data.repeats import first_rows
-from wardfed_client.data.tables.rows import columns_of
 
 _MOST_EXAMPLES = 2000
 _CELLS = {"images": (4, 3), "signals": (1, 12)}

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from wardfed_client.checks.columns import Columns
+from wardfed_client.checks.columns import Columns, columns_of
 from wardfed_client.contract import Cohort, Keys, Site
 from wardfed_client.data.row_keys import row_keys
-from wardfed_client.data.tables.rows import Mask, Rows, columns_of, no_rows, read_rows
+from wardfed_client.data.tables.rows import Mask, Rows, no_rows, read_rows
 from wardfed_client.settings.sections import Data
 
 

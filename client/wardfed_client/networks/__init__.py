@@ -2,13 +2,9 @@
 
 Data flows one way:
 
-    sorting, listing  →  arrays, pictures (dicom, grey), records, gaps, signal_table, labels
-    →  examples, patients  →  form, store, prepare
-    →  built_in  (or factory, own_optimiser  →  own_model)  →  network, weights
-    →  local_round  →  method  →  scoring  →  model_file, reporting  →  own_saved, export
+    built_in, or factory and own_model  →  network  →  local_round  →  method  →  program
 
-`built_in`, `own_model` and `problem` meet the contract that the hospital drives.
-What a hospital seals is listed in `set_up`, `method.Figures` and `NetworkProblem.evaluation`.
+What a hospital seals is listed in `set_up`, `method.Figures` and `program`.
 """
 
 from collections.abc import Iterator

@@ -37,7 +37,7 @@ def follow(
 ) -> State:
     """`state` is the empty one, or the one that follows from some of these totals."""
     for total, blob in zip(request.totals, blobs, strict=True):
-        if total.exchange <= state.exchange:
+        if state.census and total.exchange <= state.exchange:
             continue
         try:
             if total.state:

@@ -166,6 +166,7 @@ def test_every_hospital_and_the_analyst_save_one_model(tmp_path, outcome, evalua
         run.outcome = replace(run.outcome, evaluation=None, converged=False)
     for file in ("model/model.json", "model/model.safetensors", "coefficients.csv"):
         assert len({(run.save(name) / file).read_bytes() for name in run.problems}) == 1
-    assert "Only for" not in (run.save("office") / "report.html").read_text()
-    assert "Only for h00" in run.page
+    assert (run.save("office") / "report.html").read_text("utf-8") == run.page
+    assert not (run.save("office") / "only-for-this-hospital.html").exists()
+    assert "Only for h00" in run.own_page
     assert ("ended before its evaluation" in run.page) != evaluated

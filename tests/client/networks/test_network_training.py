@@ -31,7 +31,7 @@ from wardfed_client.networks.method import is_unsettled
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.prediction.predict import predict
 from wardfed_client.results.confusion import confusion_table
-from wardfed_client.settings.study import NETWORK_ROUNDS, read_agreement
+from wardfed_client.settings.study import read_agreement
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_deploy.simulation.run import simulate
 from wardfed_deploy.simulation.split import Deal, split
@@ -238,7 +238,7 @@ def test_rounds_given_at_their_default_are_the_same_study(tmp_path):
         study = write_study(tmp_path, TWO, **training)
         return read_agreement(study).fingerprints
 
-    assert prints() == prints(rounds=NETWORK_ROUNDS) != prints(rounds=200)
+    assert prints() == prints(rounds=40) != prints(rounds=200)
 
 
 @pytest.mark.parametrize(
@@ -269,9 +269,9 @@ import wardfed_client.models.regression.cohort
 import wardfed_deploy.simulation.split, wardfed_local_server.app, wardfed_server.app
 from pathlib import Path
 from wardfed_client.contract import Site
-from wardfed_client.kinds import read_cohort
+from wardfed_client.models.kinds import read_cohort
+from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
-from wardfed_common.study import read_study
 for study in map(Path, sys.argv[1:]):
     try:
         read_cohort(Site("a", read_study(study), study, study))

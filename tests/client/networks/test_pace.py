@@ -79,7 +79,7 @@ def weight_in(method, own, progress):
 
 
 def test_a_held_candidates_dual_keeps_its_weight_at_the_other_hospitals(tmp_path):
-    """It leaves just as the pace goes from one stride to ten."""
+    """It leaves just as the pace goes from three strides to ten."""
     files = hospitals(tmp_path, regression)
     study = write_study(tmp_path, factory=LINEAR, rounds=20, step_size=0.002, batch_size=100)
     method, strides, before = problems_of(study, files)["a"].method, [], Progress()
@@ -88,7 +88,8 @@ def test_a_held_candidates_dual_keeps_its_weight_at_the_other_hospitals(tmp_path
         strides.append(weight_in(method, owns["a"], before if strides else progress) / 0.02)
         before = progress
     # In round 3 nobody knew yet, and in round 6 nobody knew that it would be back.
-    assert strides[:6] == pytest.approx([1, 1, 10, 1.05, 1.05**2, 1.05**3]) and strides[6] > 4
+    held = [3 * 1.05**rounds for rounds in (1, 2, 3)]
+    assert strides[:6] == pytest.approx([3, 3, 10, *held]) and strides[6] > 4
 
 
 def test_a_held_weight_lags_the_fading_but_never_passes_the_penalty():

@@ -9,7 +9,7 @@ from scipy import stats
 from private_studies import BOUNDS, BUDGET, PRIVATE, SHORT, private_cohort, study_table, written
 from table_studies import patients, write_tables
 from wardfed_client.contract import Census
-from wardfed_client.privacy.budget import Release, statement
+from wardfed_client.privacy.budget import Release, schedule_of, statement
 from wardfed_client.privacy.checks import far_sums
 from wardfed_client.privacy.noise import Noise, gaussian
 from wardfed_client.program import Progress, Rounds
@@ -104,7 +104,7 @@ def transcripts(tmp_path, outcome, canary, privacy=BUDGET):
         private_cohort(study, file, tmp_path / name)
         for name, file in write_tables(tmp_path, frames).items()
     ]
-    noises = [Recording(bytes(32), cohorts[0].releases.noise.schedule, 2) for _ in cohorts]
+    noises = [Recording(bytes(32), schedule_of(cohorts[0].releases.site.study), 2) for _ in cohorts]
     for cohort, noise in zip(cohorts, noises, strict=True):
         object.__setattr__(cohort.releases, "_noise", lambda *_, noise=noise, **__: noise)
     total, _ = (cohort.statistics() for cohort in cohorts)

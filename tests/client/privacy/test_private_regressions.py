@@ -96,7 +96,7 @@ def test_every_value_that_a_hospital_seals_is_noisy_or_public(world, monkeypatch
     made, sealed = [], []
     added, seal = Noise.added, Hospital._seal
     monkeypatch.setattr(Noise, "added", lambda *given: made.append(added(*given)) or made[-1])
-    monkeypatch.setattr(Hospital, "_seal", lambda *given: sealed.append(given[3:]) or seal(*given))
+    monkeypatch.setattr(Hospital, "_seal", lambda *given: sealed.append(given[3:5]) or seal(*given))
     net = world(privacy=BUDGET)
     net.run_to_the_end()
     made = [each for each in made if len(each) not in (2, 4)]  # a hospital's checks stay with it
@@ -143,7 +143,7 @@ def test_outages_a_join_and_a_drop_never_put_one_release_into_two_totals(world, 
 
 def test_a_release_is_sent_again_unchanged_even_if_the_rows_have_changed(world, monkeypatch):
     frames, sealed, seal = patients(sizes=SIZES), [], Hospital._seal
-    monkeypatch.setattr(Hospital, "_seal", lambda *given: sealed.append(given[3:]) or seal(*given))
+    monkeypatch.setattr(Hospital, "_seal", lambda *given: sealed.append(given[3:5]) or seal(*given))
     answer, repeated = Hospital.answer, []
 
     def twice(hospital, payload):

@@ -14,7 +14,7 @@ from private_studies import study_table, totals_seen, world_of
 from table_studies import patients
 from wardfed_client.algorithms.blocks import symmetric
 from wardfed_client.models.regression import safeguards
-from wardfed_client.models.regression.cohort import TableCohort
+from wardfed_client.models.regression.cohort import Regression
 from wardfed_client.privacy import row_record
 from wardfed_common.errors import WardfedError
 from wardfed_common.wire_pb2 import SET_UP, TRAIN
@@ -30,8 +30,9 @@ def recovered(runs, frames, spy="h00"):
     rounds = [np.split(t.values, [1, 1 + WIDTH]) for t in totals if t.step == TRAIN]
     if not rounds:
         return set()
-    (problem,) = world.hospitals[spy]._problems.values()
-    scaling, own = problem.plan.scaling, problem.part.fits[0].sample.x
+    hospital = world.hospitals[spy]
+    problem = hospital.cohort.problem(hospital._known.census)
+    scaling, own = problem.design.scaling, problem.local.fits[0].sample.x
     # From standardised terms to the columns' own units.
     units = np.diag([1, *scaling.deviation])
     units[1:, 0] = scaling.mean
@@ -81,7 +82,7 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture(params=[True, False], ids=["guarded", "unguarded"])
 def guarded(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(TableCohort, "smallest_change", 1)
+        monkeypatch.setattr(Regression, "smallest_change", 1)
         monkeypatch.setattr(safeguards, "lone_patient", lambda *_, **__: None)
         monkeypatch.setattr(safeguards, "check_others", lambda *_: None)
         monkeypatch.setattr(row_record, "_lacking", lambda *_: 0)

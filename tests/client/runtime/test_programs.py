@@ -194,7 +194,7 @@ def test_a_study_that_ends_early_gives_what_it_has_or_says_that_it_has_nothing(s
 
     summary = run(modest, "some")
     assert not (summary["failed"] or summary["converged"] or summary["metrics"]["has_total"])
-    assert 1e-8 < abs(summary["metrics"]["mean"] - pooled(frames).mean()) < 1
+    assert summary["metrics"]["mean"] == pytest.approx(pooled(frames).mean(), abs=0.1)
     summary = run(moments, "none")
     assert summary["failed"] and "before there was a result" in summary["cause"]
 

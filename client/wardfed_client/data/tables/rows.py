@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from wardfed_client.checks.columns import Columns as Compared
 from wardfed_client.data.tables.amounts import (
     check_allowed,
     check_measured,
@@ -59,18 +58,6 @@ class Rows:
 
 def no_rows(data: Data) -> Rows:
     return Rows(dict.fromkeys(data.used, np.zeros(0)), np.zeros(len(data.used)))
-
-
-def columns_of(rows: Rows, data: Data, keys: Hashes) -> Compared:
-    eligible = len(rows) + rows.dropped
-    return Compared(
-        keys,
-        data.label,
-        {name: rows.columns[name] for name in data.used if name not in data.levels},
-        {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
-        unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
-        eligible=eligible,
-    )
 
 
 def read_rows(

@@ -89,10 +89,10 @@ class Regression(TableCohort):
         safeguards.check_counts(latest, data, study.model)
         safeguards.check_holdout(first, latest, self.terms, data, study.model)
         scaling = set_up.scaling(first, self.terms, data, study.model)
-        plan = Design(study, data, self.terms, scaling, first, latest, census.hospitals)
+        design = Design(study, data, self.terms, scaling, first, latest, census.hospitals)
         held = safeguards.without_rare_levels(self.held, rows, first, data, study.model)
-        order = plan.family.order(rows.columns)
-        return TableProblem(plan, self.site.name, census, rows.at(order), held[order])
+        order = design.family.order(rows.columns)
+        return TableProblem(design, self.site.name, census, rows.at(order), held[order])
 
 
 def read_regression(site: Site) -> Regression:

@@ -32,87 +32,87 @@ from wardfed_common.crypto.fixed_point import Vector
 
 @dataclass(frozen=True)
 class TableProblem:
-    plan: Design
+    design: Design
     hospital: str
     census: Census
     rows: Rows
     held: Mask
 
     @cached_property
-    def part(self) -> LocalFits:
-        return local_fits(self.plan, self.hospital, self.rows, self.held)
+    def local(self) -> LocalFits:
+        return local_fits(self.design, self.hospital, self.rows, self.held)
 
     @property
     def method(self) -> Method:
-        plan, training = self.plan, self.plan.study.training
+        design, training = self.design, self.design.study.training
         if not training.by_gradient:
             return self._newton
-        objective = MeanLoss(self.part.fits, self.held, plan.data.holdout, plan.initial())
+        objective = MeanLoss(self.local.fits, self.held, design.data.holdout, design.initial())
         return GradientMethod(objective, training, self.hospital, self.census)
 
     def evaluation(self, progress: Progress) -> Vector:
         centre, inverse = self._centre(progress), self._inverse(progress)
-        return pack_evenly(evaluation_sums(self.plan, self.part, centre, inverse))
+        return pack_evenly(evaluation_sums(self.design, self.local, centre, inverse))
 
     def metrics(self, progress: Progress, evaluation: Vector) -> dict[str, float]:
         sums = self._opened(progress, evaluation)
-        if self.plan.study.training.by_gradient:  # it has met no Hessian before this one
+        if self.design.study.training.by_gradient:  # it has met no Hessian before this one
             flat = sweep(symmetric(sums["hessian"])).flat
             if flat is not None:
                 raise self._newton.collinear(flat)
-        shown = shown_metrics(self.plan.task.figures(sums), sums, self.plan.smallest_rows)
-        return shown | {"held_out": float(self.plan.data.holdout > 0)}
+        shown = shown_metrics(self.design.task.figures(sums), sums, self.design.smallest_rows)
+        return shown | {"held_out": float(self.design.data.holdout > 0)}
 
     def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
-        plan, centre = self.plan, self._centre(progress)
-        reported = centre[: len(plan.shared_terms)]
+        design, centre = self.design, self._centre(progress)
+        reported = centre[: len(design.shared_terms)]
         sums = None if outcome.evaluation is None else self._opened(progress, outcome.evaluation)
-        write_model(folder / "model", plan, reported, sums, outcome)
+        write_model(folder / "model", design, reported, sums, outcome)
         findings = Findings(
-            plan,
+            design,
             outcome,
             sums,
-            inference.coefficient_table(plan, reported, sums, "inverse" in progress.notes),
-            shared_bins(plan, centre).edges(len(plan.task.classes)),
+            inference.coefficient_table(design, reported, sums, "inverse" in progress.notes),
+            shared_bins(design, centre).edges(len(design.task.classes)),
             self.hospital,
-            private_comparison(plan, self.part, centre),
+            private_comparison(design, self.local, centre),
             self._own_intercepts(progress, sums),
         )
         write_report(folder, findings)
 
     @property
     def _newton(self) -> NewtonMethod:
-        plan = self.plan
+        design = self.design
         return NewtonMethod(
-            lambda: self.part.fits,
-            plan.initial(),
-            plan.shared_terms,
-            plan.weight(len(self.rows)),
-            plan.rows,
-            notes_inverse=plan.is_clustered or plan.model.hospital_intercepts,
-            within_hospitals=not plan.has_intercept,
+            lambda: self.local.fits,
+            design.initial(),
+            design.shared_terms,
+            design.weight(len(self.rows)),
+            design.rows,
+            notes_inverse=design.is_clustered or design.model.hospital_intercepts,
+            within_hospitals=not design.has_intercept,
         )
 
     def _centre(self, progress: Progress) -> Vector:
-        return self.plan.initial() if progress.centre is None else progress.centre
+        return self.design.initial() if progress.centre is None else progress.centre
 
     def _inverse(self, progress: Progress) -> Vector:
         if "inverse" in progress.notes:
             return symmetric(progress.notes["inverse"])
-        return np.zeros((len(self.plan.shared_terms),) * 2)
+        return np.zeros((len(self.design.shared_terms),) * 2)
 
     def _opened(self, progress: Progress, total: Vector) -> Blocks:
-        nobody = local_fits(self.plan, "", no_rows(self.plan.data), np.zeros(0, dtype=bool))
-        like = evaluation_sums(self.plan, nobody, self._centre(progress), self._inverse(progress))
+        nobody = local_fits(self.design, "", no_rows(self.design.data), np.zeros(0, dtype=bool))
+        like = evaluation_sums(self.design, nobody, self._centre(progress), self._inverse(progress))
         return unpack(total, like)
 
     def _own_intercepts(
         self, progress: Progress, sums: Blocks | None
     ) -> list[inference.Coefficient]:
-        plan, fit = self.plan, self.part.fits[0]
-        if not plan.model.hospital_intercepts or not plan.family.rarest_outcome(fit.sample.y):
+        design, fit = self.design, self.local.fits[0]
+        if not design.model.hospital_intercepts or not design.family.rarest_outcome(fit.sample.y):
             return []
-        centre = self._centre(progress)[: len(plan.shared_terms)]
-        slot = inference.own_intercepts(plan, fit, centre, self._inverse(progress))
+        centre = self._centre(progress)[: len(design.shared_terms)]
+        slot = inference.own_intercepts(design, fit, centre, self._inverse(progress))
         known = sums if "inverse" in progress.notes else None
-        return inference.intercept_rows(plan, self.hospital, slot, known)
+        return inference.intercept_rows(design, self.hospital, slot, known)

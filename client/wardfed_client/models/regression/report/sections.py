@@ -92,5 +92,4 @@ def _private_section(findings: Findings) -> list[Section]:
         parts.append(metric_table({"Shared model": shared, "Trained here alone": own}, note))
     if findings.own_intercepts:
         parts.append(as_table(findings.design, findings.own_intercepts))
-    lead = "This section never left this hospital, and is not printed. Small counts are not hidden."
-    return [Section(f"Only for {findings.hospital}", [lead, *parts], True)] if parts else []
+    return [Section(f"Only for {findings.hospital}", parts, True)] if parts else []

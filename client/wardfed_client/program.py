@@ -5,6 +5,7 @@ A program is a generator. It yields what is to be summed over the hospitals, and
     total = yield Sum(make)                       one array from each hospital
     progress = yield Rounds(method, exposes)      rounds, until they converge or run out
     both = yield {"a": first, "b": second}        steps or programs, in the same exchanges
+    first = yield Kept(array)                     as it was when the study first came here
     result = yield from other                     one after another
 
 A hospital that restarts, or joins late, runs the program again from its top, and is sent the
@@ -66,7 +67,8 @@ class Method(Protocol):
 
     def candidate(self, own: Arrays, progress: Progress) -> Values: ...
 
-    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress: ...
+    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
+        """A `StudyError` is raised again in the program, at its `Rounds`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,14 @@ class Rounds:
     method: Method
     exposes: "Exposure.ValueType"
     """MEANS or PRODUCTS, from `wire.proto`. It decides whose last candidate may be held."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """No exchange. It outlasts a change of members or rows, as a centre's units must."""
+
+    value: Vector
+    """It follows from totals alone."""
 
 
 class Ended(StudyError):
@@ -112,7 +122,7 @@ class Result:
     """Writes `model/`, and anything that goes with it, into an empty folder."""
 
 
-Program = Generator[Sum | Rounds | Mapping[str, Any], Any, T]
+Program = Generator[Sum | Rounds | Kept | Mapping[str, Any], Any, T]
 
 
 def unless_ended(step: Sum) -> Program[Vector | None]:

@@ -1,4 +1,4 @@
-"""Runs a study over the model contract in one process, with the sums' real arithmetic."""
+"""Runs a study's program in one process, with the sums' real arithmetic."""
 
 import html
 import random
@@ -9,29 +9,47 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Site
 from wardfed_client.models.kinds import read_cohort
-from wardfed_client.program import Outcome, Progress
+from wardfed_client.program import Outcome, Rounds, Sum
+from wardfed_client.runtime.runner import Runner, _split, after_set_up, joined
+from wardfed_client.runtime.shared_state import State
 from wardfed_client.settings.study import Study
+from wardfed_common import wire_pb2 as wire
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Values, decode, encode
+from wardfed_common.wire_pb2 import Contribution
 
 
 @dataclass
 class Run:
     folder: Path
-    problems: dict
-    progress: Progress
+    cohorts: dict
+    state: State
     outcome: Outcome
-    metrics: dict
+    results: dict
+    totals: list
+    """Of each exchange after the set-up: the opened values, by the key of their step."""
+
+    @property
+    def metrics(self):
+        return next(iter(self.results.values())).metrics
+
+    @property
+    def progress(self):
+        (progress,) = self.state.progress.values()
+        return progress
 
     def save(self, hospital=None):
-        hospital = hospital or next(iter(self.problems))
+        hospital = hospital or next(iter(self.results))
         folder = self.folder / "saved" / hospital
         if not folder.exists():
             folder.mkdir(parents=True)
-            self.problems[hospital].save(folder, self.progress, self.outcome)
+            self.results[hospital].save(folder, self.outcome)
         return folder
+
+    def table(self, analysis, name):
+        return pl.read_csv(self.save() / "analyses" / analysis / f"{name}.csv")
 
     @property
     def coefficients(self):
@@ -68,34 +86,64 @@ def write_tables(folder, frames):
     return {name: folder / f"{name}.csv" for name in frames}
 
 
-def run_study(folder, frames, study, absent=0.0, before=None):
-    """`absent` is the chance that a hospital misses a round; `before` is a run to continue."""
-    files = write_tables(folder, frames)
+def plan_of(data, *analyses, **rest):
+    return parse_settings({"name": "trial", "data": data, "analysis": analyses, **rest}, Study, "")
+
+
+def run_study(folder, frames, study, absent=0.0, before=None, most_sums=None):
+    """`absent` is the chance that a hospital misses a round; `before` is a run to continue.
+
+    After `most_sums` the study ends early.
+    """
+    files = write_tables(folder, frames) | ({study.analyst: None} if study.analyst else {})
     cohorts = {name: cohort_of(study, file, name) for name, file in files.items()}
-    total = total_of(cohort.statistics() for cohort in cohorts.values()).wide
-    first = next(iter(before.problems.values())).census.first if before else total
-    rows = sum(len(cohort.row_keys) for cohort in cohorts.values())
-    census = Census(first, total, rows, tuple(sorted(cohorts)))
-    problems = {name: cohort.problem(census) for name, cohort in cohorts.items()}
-    methods = {name: problem.method for name, problem in problems.items()}
-    method, training = next(iter(methods.values())), study.training
-    progress = method.start(before.progress if before else Progress())
-    own, held, history, chance = {name: {} for name in cohorts}, {}, [], random.Random(0)
-    for round_ in range(1, training.rounds + 1):
-        present = [name for name in cohorts if name not in held or chance.random() >= absent]
-        for name in present:
-            own[name] = methods[name].step(own[name], progress.centre, round_)
-            held[name] = methods[name].candidate(own[name], progress)
-        all_fresh = len(present) == len(cohorts)
-        progress = method.absorb(progress.notes, total_of(held.values()), all_fresh)
-        history.append([round_, progress.loss, progress.distance])
-        if converged := all_fresh and progress.distance <= training.tolerance:
+    runners = {name: Runner(cohort.program) for name, cohort in cohorts.items()}
+    state, training, chance = before.state if before else State(), study.training, random.Random(0)
+
+    def described(present, step):
+        made = [
+            Contribution(hospital=name, exchange=(state.exchange + 1) * (name in present), round=r)
+            for name, r in dict.fromkeys(frames, rounds).items()
+        ]
+        return wire.Sum(exchange=state.exchange + 1, contributions=made, layout={"step": step})
+
+    def part(name, key, step):
+        if isinstance(step, Sum):
+            return Values(np.asarray(step.make(), float))
+        own[name, key] = step.method.step(
+            own.get((name, key), {}), now.progress[key].centre, rounds
+        )
+        return step.method.candidate(own[name, key], now.progress[key])
+
+    own, held, totals, rounds, is_whole = {}, {}, [], 0, False
+    total = total_of(np.r_[len(cohorts[n].row_keys), cohorts[n].statistics()] for n in frames)
+    state = after_set_up(state, described(frames, wire.SET_UP), total)
+    while len(totals) != most_sums:
+        step = wire.TRAIN if rounds < training.rounds else wire.EVALUATE
+        request = wire.Request(step=step, stop_below=training.tolerance * is_whole)
+        settled = {name: runner.settle(state, request) for name, runner in runners.items()}
+        now, pending = settled[min(frames)]
+        assert all(steps.keys() == pending.keys() for _, steps in settled.values())
+        if not pending:
+            state = now
             break
-    evaluation = total_of(problem.evaluation(progress) for problem in problems.values()).wide
+        are_rounds = [isinstance(each, Rounds) for each in pending.values()]
+        may_hold = all(are_rounds) and now.since < state.exchange
+        present = [name for name in frames if not may_hold or chance.random() >= absent]
+        rounds, is_whole = rounds + any(are_rounds), len(present) == len(frames)
+        for name in present:
+            parts = {key: part(name, key, each) for key, each in settled[name][1].items()}
+            state, held[name] = joined(now, parts)
+        assert len({len(each.wide) for each in held.values()}) == 1
+        total = total_of(held.values())
+        totals.append(_split(total, pending, state))
+        step = wire.TRAIN if any(are_rounds) else wire.EVALUATE
+        state = runners[min(frames)].absorb(state, described(present, step), total)
+    converged = state.converged and len(totals) != most_sums
     cause = "it converged" if converged else "it reached training.rounds"
-    outcome = Outcome(converged, cause, round_, census.hospitals, {}, evaluation, np.array(history))
-    metrics = next(iter(problems.values())).metrics(progress, evaluation)
-    return Run(folder, problems, progress, outcome, metrics)
+    outcome = Outcome(converged, cause, rounds, state.census.hospitals)
+    results = {name: runner.result(state, cause) for name, runner in runners.items()}
+    return Run(folder, cohorts, state, outcome, results, totals)
 
 
 def patients(seed=0, sizes=(150, 90, 60)):

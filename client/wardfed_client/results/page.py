@@ -10,9 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from wardfed_client.program import Provenance
 from wardfed_client.results.figures.svg import Figure
 
-_NOT_TO_SHARE = (
-    "This page describes one hospital's patients, with small counts. Keep it here."
-)
+_NOT_TO_SHARE = "This page describes one hospital's patients, with small counts. Keep it here."
 
 
 @dataclass(frozen=True)

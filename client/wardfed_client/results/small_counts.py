@@ -1,5 +1,8 @@
 """Keeps counts of a few patients out of a report, and the means to work them out as well."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,3 +42,19 @@ def safe_cuts(counts: Vector, least: int) -> list[int]:
         if not is_small(piece, least).any() and not is_small(rest, least).any():
             cuts.append(cut)
     return [*cuts, end]
+
+
+class ShownCounts:
+    """What a report has shown so far, so that no two of its tables differ by a small count."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._seen = defaultdict[frozenset[tuple[str, str]], list[float]](list)
+
+    def may_show(self, levels: Mapping[str, str], count: float) -> bool:
+        """Of the patients who have these levels, by column. If it may, it counts as shown."""
+        earlier = self._seen[frozenset(levels.items())]
+        if is_small(np.abs(np.array([0, *earlier]) - count), self._least).any():
+            return False
+        earlier.append(count)
+        return True

@@ -171,9 +171,10 @@ class Hospital:
                     own = step.method.step(own, centre, round_)
                 journal.own[key], journal.state.round, centre = own, round_, None
 
-    def _part(self, state: State, key: str, step: Rounds | Sum) -> Values:
+    def _part(self, state: State, key: str, step: object) -> Values:
         if isinstance(step, Sum):
             return Values(np.asarray(step.make(), float))
+        assert isinstance(step, Rounds)
         return step.method.candidate(self.journal.own[key], state.progress[key])
 
     def _seal(

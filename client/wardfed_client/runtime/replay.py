@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from wardfed_client.program import Ended, Program, Rounds, Sum
+from wardfed_client.program import Kept, Program, Rounds, Sum
+from wardfed_common.errors import StudyError
 
-Pending = dict[str, Sum | Rounds]
+Pending = dict[str, Sum | Rounds | Kept]
 """Each step under a key that follows from its place in the program, such as "b/sum-2"."""
 
 
@@ -35,7 +36,7 @@ class Replay:
         self._branches: dict[str, Replay] = {}
         try:
             program = self._program
-            step = program.throw(reply) if isinstance(reply, Ended) else program.send(reply)
+            step = program.throw(reply) if isinstance(reply, StudyError) else program.send(reply)
         except StopIteration as end:
             self.value = end.value
             return

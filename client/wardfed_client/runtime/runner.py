@@ -8,7 +8,7 @@ import numpy as np
 
 from wardfed_client.algorithms.history import extended
 from wardfed_client.contract import Census
-from wardfed_client.program import Ended, Program, Progress, Result, Rounds
+from wardfed_client.program import Ended, Kept, Program, Progress, Result, Rounds
 from wardfed_client.runtime.replay import Pending, Replay
 from wardfed_client.runtime.shared_state import SET_UP, State
 from wardfed_common.crypto.fixed_point import Values
@@ -31,6 +31,8 @@ class Runner:
             for key, step in pending.items():
                 if isinstance(step, Rounds):
                     state = _settled(state, key, step, request)
+                elif isinstance(step, Kept):
+                    state = _ended(replace(state, kept={key: step.value, **state.kept}), key)
             if state.ended == ended:
                 return state, pending
 
@@ -66,7 +68,8 @@ class Runner:
         running, self._running = self._running, None  # a generator that raises is dead
         is_behind = running and running[1].items() <= state.ended.items()
         replay = running[0] if running and is_behind else Replay(self._program(state.census))
-        known = {**state.progress, **state.totals}
+        failures = {key: StudyError(cause) for key, cause in state.failures.items()}
+        known = {**state.progress, **state.totals, **state.kept, **failures}
         pending = replay.advance({key: known[key] for key in known if key in state.ended})
         self._running = replay, state.ended
         return pending
@@ -76,7 +79,7 @@ def after_set_up(state: State, total: Sum, values: Values) -> State:
     rows, latest = round(values.wide[0]), values.wide[1:]
     hospitals = tuple(sorted(each.hospital for each in total.contributions))
     census = Census(state.census.first if state.census else latest, latest, rows, hospitals)
-    fresh_start = State(census, progress=state.progress, exchange=total.exchange)
+    fresh_start = State(census, kept=state.kept, progress=state.progress, exchange=total.exchange)
     return _ended(replace(fresh_start, comparison=values.narrow), SET_UP)
 
 
@@ -121,7 +124,12 @@ def _settled(state: State, key: str, step: Rounds, request: Request) -> State:
 def _after_round(state: State, key: str, step: Rounds, total: Sum, part: Values) -> State:
     assert state.census
     before, all_fresh = state.progress[key], len(fresh(total)) == len(state.census.hospitals)
-    after = step.method.absorb(before.notes, part, all_fresh)
+    try:
+        after = step.method.absorb(before.notes, part, all_fresh)
+    except StudyError as error:  # after a change of members or rows, they begin anew
+        others = {name: each for name, each in state.progress.items() if name != key}
+        failures = {**state.failures, key: str(error)}
+        return _ended(replace(state, progress=others, failures=failures), key)
     point = [max(each.round for each in total.contributions), after.loss, after.distance]
     history = before.history if after.repeat else extended(before.history, point)
     progress = {**state.progress, key: replace(after, history=history)}

@@ -33,6 +33,9 @@ class State:
     """The last set-up and each step after it, with the exchange at which it ended."""
     totals: Arrays = field(default_factory=dict)
     """Of the sums that have ended."""
+    kept: Arrays = field(default_factory=dict)
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """Why some rounds could not go on."""
     progress: Mapping[str, Progress] = field(default_factory=dict)
     """Of all rounds, from before the last set-up too."""
     begun: Sequence[str] = ()
@@ -50,7 +53,7 @@ class State:
     """Of a set-up: what to check this hospital's rows against."""
 
 
-_PLAIN = ("since", "ended", "begun", "converged", "shapes")
+_PLAIN = ("since", "ended", "begun", "converged", "shapes", "failures")
 
 
 def pack(state: State, with_centre: Collection[str]) -> bytes:
@@ -65,6 +68,7 @@ def pack(state: State, with_centre: Collection[str]) -> bytes:
         "head": {"text": np.frombuffer(json.dumps(head).encode(), np.uint8)},
         "census": {"first": census.first, "latest": census.latest, "rows": np.array(census.rows)},
         "totals": state.totals,
+        "kept": state.kept,
         "history": {key: each.history for key, each in state.progress.items()},
         "figures": {
             k: np.array([p.loss, p.distance, p.is_done]) for k, p in state.progress.items()
@@ -97,4 +101,4 @@ def unpack(arrays: Arrays, before: State) -> State:
         for loss, distance, is_done in [groups["figures"][key]]
     }
     census = Census(sums["first"], sums["latest"], int(sums["rows"]), (*head.pop("hospitals"),))
-    return State(census, totals=groups["totals"], progress=progress, **head)
+    return State(census, totals=groups["totals"], kept=groups["kept"], progress=progress, **head)

@@ -135,7 +135,7 @@ def _regression_of(*outcome: Check, is_private: bool = False) -> Kind:
     return Kind(REGRESSION, checks, private_reader=private, shares_noise=is_private)
 
 
-REGRESSION = "wardfed_client.models.regression.cohort:read_regression"
+REGRESSION = "wardfed_client.models.plan.cohort:read_plan"
 _NETWORK = Kind(
     "wardfed_client.networks.built_in:read_built_in",
     (_network,),

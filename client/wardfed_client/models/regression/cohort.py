@@ -7,7 +7,6 @@ from math import ceil
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, pack, unpack
-from wardfed_client.algorithms.training import trained
 from wardfed_client.contract import Census, Site
 from wardfed_client.data import repeats
 from wardfed_client.data.row_keys import held_out
@@ -24,7 +23,6 @@ from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
-from wardfed_common.wire_pb2 import MEANS, PRODUCTS
 
 MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
 
@@ -79,8 +77,7 @@ class Regression(TableCohort):
         return pack(self._sums)
 
     def program(self, census: Census) -> Program[Result]:
-        problem, by_gradient = self.problem(census), self.site.study.training.by_gradient
-        return trained(problem.method, MEANS if by_gradient else PRODUCTS, problem)
+        raise NotImplementedError
 
     def problem(self, census: Census) -> TableProblem:
         study, data, rows = self.site.study, self.data, self.rows

@@ -13,6 +13,7 @@ from wardfed_client.algorithms.sweep import sweep
 from wardfed_client.algorithms.tasks import pack_evenly
 from wardfed_client.contract import Census
 from wardfed_client.data.tables.rows import Mask, Rows, no_rows
+from wardfed_client.models.analysis import Chapter
 from wardfed_client.models.regression import inference
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.evaluation import (
@@ -63,7 +64,7 @@ class TableProblem:
         shown = shown_metrics(self.design.task.figures(sums), sums, self.design.smallest_rows)
         return shown | {"held_out": float(self.design.data.holdout > 0)}
 
-    def save(self, folder: Path, progress: Progress, outcome: Outcome) -> None:
+    def save(self, folder: Path, progress: Progress, outcome: Outcome) -> Chapter:
         design, centre = self.design, self._centre(progress)
         reported = centre[: len(design.shared_terms)]
         sums = None if outcome.evaluation is None else self._opened(progress, outcome.evaluation)
@@ -78,7 +79,7 @@ class TableProblem:
             private_comparison(design, self.local, centre),
             self._own_intercepts(progress, sums),
         )
-        write_report(folder, findings)
+        return write_report(folder, findings)
 
     @property
     def _newton(self) -> NewtonMethod:

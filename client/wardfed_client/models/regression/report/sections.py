@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.models.analysis import Chapter
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.models.regression.report.coefficients import (
@@ -17,7 +18,7 @@ from wardfed_client.models.regression.report.methods_paragraph import methods_pa
 from wardfed_client.models.regression.report.survival_section import survival_section
 from wardfed_client.program import Outcome
 from wardfed_client.results.figures.convergence import convergence_figures
-from wardfed_client.results.page import Report, Section, Table, write_page
+from wardfed_client.results.page import Section, Table
 from wardfed_client.results.performance import exact_performance, metric_table
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -36,7 +37,7 @@ class Findings:
     own_intercepts: Sequence[Coefficient]
 
 
-def write_report(folder: Path, findings: Findings) -> None:
+def write_report(folder: Path, findings: Findings) -> Chapter:
     design, outcome, sums = findings.design, findings.outcome, findings.sums
     sections = [cohort_section(design, sums), coefficient_section(design, findings.coefficients)]
     if sums is not None:
@@ -56,9 +57,8 @@ def write_report(folder: Path, findings: Findings) -> None:
         f"{design.family.title} regression of {design.data.label}, on {rows}{design.patients:,} "
         f"patients of {len(outcome.hospitals)} hospitals. {design.family.contrast}"
     ).strip()
-    warnings = _warnings(findings)
-    write_page(folder, Report(design.study.name, summary, warnings, sections, outcome.provenance))
     write_coefficients(folder, design, findings.coefficients, outcome.converged)
+    return Chapter(summary, sections, _warnings(findings))
 
 
 def _warnings(findings: Findings) -> list[str]:

@@ -1,0 +1,75 @@
+"""One analysis of a table: the patients that it sums, its program, and its part of the report."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from wardfed_client.contract import Census, Keys
+from wardfed_client.data.tables.rows import Mask, Rows
+from wardfed_client.privacy.subsets import Subset
+from wardfed_client.program import Outcome, Program
+from wardfed_client.results.page import Section
+from wardfed_client.results.small_counts import ShownCounts
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Some of one hospital's rows. There may be none."""
+
+    rows: Rows
+    keys: Keys
+
+    @property
+    def patients(self) -> Keys:
+        return self.keys if self.rows.patients is None else self.rows.patients
+
+    def only(self, keep: Mask) -> "Cases":
+        return Cases(self.rows.only(keep), self.keys[keep])
+
+
+@dataclass(frozen=True)
+class Chapter:
+    summary: str
+    sections: Sequence[Section]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Findings:
+    write: Callable[[Path, Outcome, ShownCounts], Chapter]
+    """Saves the analysis's own files in a folder that exists, and gives its part of the report."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """The servers see them."""
+
+
+class Analysis(ABC):
+    """Its cases pass its `keep`, have all that it `needs`, and have not been set aside."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> tuple[str, ...]: ...
+
+    @property
+    def width(self) -> int:
+        """The number of its coefficients."""
+        return 0
+
+    @property
+    def cells(self) -> Sequence[tuple[str, ...]]:
+        """Columns with levels whose combinations its sums set apart, as an interaction does."""
+        return ()
+
+    def subsets(self, cases: Cases) -> list[Subset]:
+        """Every set of these cases that it sums over. A column's levels need no mention.
+
+        They are declared before any sum is made, so that no two differ by a few patients. Every
+        hospital gives the same list, but for the rows.
+        """
+        return [Subset(self.needs, np.ones(len(cases.keys), bool), self.width)]
+
+    @abstractmethod
+    def program(self, cases: Cases, census: Census) -> Program[Findings]:
+        """A `StudyError` from totals ends this analysis alone. `census.rows` is the plan's."""

@@ -1,6 +1,8 @@
 """Numbers as a paper prints them."""
 
-from math import floor, isfinite, log10
+from math import isfinite
+
+from wardfed_client.algorithms.round_numbers import round_step as round_step
 
 NONE = "–"
 
@@ -25,12 +27,6 @@ def number(value: float, digits: int = 3) -> str:
         return NONE
     text = f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e9 else f"{value:#.{digits}g}"
     return text.removesuffix(".").replace("-", "−")
-
-
-def round_step(least: float) -> float:
-    """The first of 1, 2 and 5 times a power of ten that is no smaller."""
-    unit = 10.0 ** floor(log10(least))
-    return next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= least)
 
 
 def with_interval(value: float, low: float, high: float, neutral: float) -> str:

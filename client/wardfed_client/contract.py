@@ -81,6 +81,10 @@ class Cohort(ABC):
         """Of this hospital's patients, in any one of its sums."""
         return patients
 
+    def has_lone_patient(self, among: NDArray[np.bool_]) -> bool:
+        """Whether just one of these is in some group that its sums set apart, such as a level."""
+        return False
+
     def only(self, keep: NDArray[np.bool_]) -> "Cohort | None":
         """The same cohort with just these rows, or None if it cannot leave rows out."""
         return None

@@ -85,6 +85,8 @@ class Rounds:
     method: Method
     exposes: "Exposure.ValueType"
     """MEANS or PRODUCTS, from `wire.proto`. It decides whose last candidate may be held."""
+    needs_all: bool = False
+    """Every member must answer in every round."""
 
 
 @dataclass(frozen=True)

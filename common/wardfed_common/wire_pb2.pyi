@@ -261,6 +261,7 @@ class Rows(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     MANY_FIELD_NUMBER: _builtins.int
     LACKING_FIELD_NUMBER: _builtins.int
+    SETTLES_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     """keyed with a secret of the hospital's own"""
     width: _builtins.int
@@ -269,6 +270,8 @@ class Rows(_message.Message):
     """enough to hide a patient when it joins or leaves"""
     lacking: _builtins.int
     """0, 5 or 9: the most rows by which it may fall short of ten"""
+    settles: _builtins.bool
+    """its program itself hides a change of a few patients"""
     @_builtins.property
     def earlier(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """the ids that it has been counted with"""
@@ -281,10 +284,11 @@ class Rows(_message.Message):
         width: _builtins.int = ...,
         many: _builtins.bool = ...,
         lacking: _builtins.int = ...,
+        settles: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "id", b"id", "lacking", b"lacking", "many", b"many", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "id", b"id", "lacking", b"lacking", "many", b"many", "settles", b"settles", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -853,11 +857,13 @@ class Member(_message.Message):
     MANY_ROWS_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     ROWS_LACKING_FIELD_NUMBER: _builtins.int
+    ROWS_SETTLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rows_id: _builtins.bytes
     many_rows: _builtins.bool
     awaited: _builtins.bool
     rows_lacking: _builtins.int
+    rows_settle: _builtins.bool
     @_builtins.property
     def route(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -869,10 +875,11 @@ class Member(_message.Message):
         many_rows: _builtins.bool = ...,
         awaited: _builtins.bool = ...,
         rows_lacking: _builtins.int = ...,
+        rows_settle: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "many_rows", b"many_rows", "name", b"name", "route", b"route", "rows_id", b"rows_id", "rows_lacking", b"rows_lacking"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "many_rows", b"many_rows", "name", b"name", "route", b"route", "rows_id", b"rows_id", "rows_lacking", b"rows_lacking", "rows_settle", b"rows_settle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

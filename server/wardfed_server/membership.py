@@ -3,6 +3,7 @@
 Hospitals can subtract any two totals that they have opened, and so read the sums of whatever
 changed in between. A change must therefore cover enough rows to hide a patient. Servers never see
 a count: each hospital says only whether it has that many, and polices changes to its own rows.
+Where the hospitals settle any small difference among themselves, anyone may join or leave.
 """
 
 from collections import defaultdict
@@ -11,7 +12,16 @@ from dataclasses import dataclass, field
 
 from wardfed_common.names import listed
 from wardfed_common.study import FEWEST_HOSPITALS, HANDFUL
-from wardfed_common.wire_pb2 import MEANS, Exposure, Member, Notice, Rows, ServerState, Status
+from wardfed_common.wire_pb2 import (
+    MEANS,
+    Exposure,
+    Member,
+    Members,
+    Notice,
+    Rows,
+    ServerState,
+    Status,
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,8 @@ def review(
     names = {old.name for old in state.request.members}
     for name in sorted(sound.keys() - names):
         newcomer = _member_of(sound[name])
-        if state.counted and (not newcomer.many_rows or _exposed(state, {*members, name})):
+        is_hidden = newcomer.many_rows or all(map(_settles, state.counted))
+        if not is_hidden or _exposed(state, {*members, name}):
             text = "joining now would change too few rows to hide a patient, in all or in one level"
         elif not good_moment:
             text = "it joins when every member is connected"
@@ -117,6 +128,7 @@ def _member_of(status: Status) -> Member:
         rows_id=rows.id,
         many_rows=rows.many,
         rows_lacking=rows.lacking,
+        rows_settle=rows.settles,
     )
 
 
@@ -146,9 +158,13 @@ def _exposed(state: ServerState, names: Collection[str]) -> list[str]:
     """Small hospitals whose sums would be the whole difference from some earlier total."""
     for earlier in state.counted:
         absent = [member for member in earlier.members if member.name not in names]
-        if absent and not any(member.many_rows for member in absent):
+        if absent and not any(member.many_rows for member in absent) and not _settles(earlier):
             return [member.name for member in absent]
     return []
+
+
+def _settles(counted: Members) -> bool:
+    return all(member.rows_settle for member in counted.members)
 
 
 def _obstacle(state: ServerState, members: Sequence[Member], quorum: int) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from wardfed_client.program import Program, Sum
 from wardfed_common.crypto.fixed_point import Vector
 
 Blocks = Mapping[str, Vector]
@@ -18,6 +19,10 @@ def unpack(total: Vector, like: Blocks) -> Blocks:
     *cuts, size = np.cumsum([block.size for block in like.values()])
     parts = np.split(np.pad(total[:size], (0, max(0, size - len(total)))), cuts)
     return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
+
+
+def summed(blocks: Blocks) -> Program[Blocks]:
+    return unpack((yield Sum(lambda: pack(blocks))), blocks)
 
 
 def upper(symmetric: Vector) -> Vector:

@@ -8,6 +8,7 @@ from wardfed_client.contract import Keys
 from wardfed_common.crypto.fixed_point import Vector
 
 _MOST_DOUBLINGS = 32
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def repeated(patients: Keys) -> int:
@@ -41,6 +42,11 @@ def by_least_row(keys: Keys, patients: Keys) -> Keys:
     least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(least, patient, keys)
     return least[patient]
+
+
+def distinct(keys: Keys) -> Keys:
+    """Two patients who look alike count as two."""
+    return keys + copy_numbers(keys) * _ODD
 
 
 def copy_numbers(keys: Keys) -> Keys:

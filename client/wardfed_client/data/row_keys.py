@@ -19,16 +19,16 @@ def row_keys(rows: Rows) -> Keys:
         block = keys[start : start + _BLOCK]
         for values in columns:
             block ^= (values[start : start + _BLOCK] + 0.0).view(np.uint64)  # −0 becomes 0
-            _mix(block)
-    return _mix(keys + copy_numbers(keys))
+            mixed(block)
+    return mixed(keys + copy_numbers(keys))
 
 
 def held_out(keys: Keys, share: float, seed: int, hospital: str) -> Mask:
     salt = int.from_bytes(hashlib.sha256(f"{seed}/{hospital}".encode()).digest()[:8])
-    return _mix(keys ^ np.uint64(salt)) < np.uint64(int(share * 2**64))
+    return mixed(keys ^ np.uint64(salt)) < np.uint64(int(share * 2**64))
 
 
-def _mix(keys: Keys) -> Keys:
+def mixed(keys: Keys) -> Keys:
     """SplitMix64's step, in place."""
     keys += np.uint64(0x9E3779B97F4A7C15)
     keys ^= keys >> np.uint64(30)

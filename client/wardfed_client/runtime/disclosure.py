@@ -11,13 +11,14 @@ from wardfed_client.checks.columns import Columns
 from wardfed_client.contract import Census, Cohort, Site
 from wardfed_client.models.kinds import read_cohort
 from wardfed_client.privacy import row_record
+from wardfed_client.privacy.differences.released import Released
 from wardfed_client.privacy.releases import Releases
 from wardfed_client.runtime.journal import record_in
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Values, Vector
 from wardfed_common.crypto.kit import Kit
 from wardfed_common.storage import store
-from wardfed_common.wire_pb2 import Request, Rows
+from wardfed_common.wire_pb2 import SET_UP, Request, Rows
 
 
 class Disclosure(Protocol):
@@ -52,8 +53,11 @@ class Exact:
     site: Site
     records: Path
     tag: Callable[[bytes], bytes]
+    released: Released
 
     def usable(self, cohort: Cohort) -> Cohort:
+        if isinstance(cohort, row_record.Settling):
+            cohort = cohort.remembering(self.released)
         return row_record.usable(cohort, self.records)
 
     def describe(self, cohort: Cohort) -> Rows:
@@ -62,29 +66,35 @@ class Exact:
     def prepare(self, request: Request, cohort: Cohort) -> None:
         """A hospital that has lost its state records its rows again at once."""
         if not any(self.records.glob("rows-*")):
-            self._statistics(cohort)
+            self._statistics(cohort, is_policed=request.step != SET_UP or not _settles(cohort))
 
     def set_up(self, cohort: Cohort, is_first: bool, hospitals: int) -> Values:
-        if not isinstance(cohort, Inspected):
-            return Values(self._statistics(cohort))
-        return Values(self._statistics(cohort), comparison.sums(cohort.columns, hospitals))
+        statistics = self._statistics(cohort, is_policed=not _settles(cohort))
+        if _settles(cohort) or not isinstance(cohort, Inspected):
+            return Values(statistics)
+        return Values(statistics, comparison.sums(cohort.columns, hospitals))
 
     def compare(self, cohort: Cohort, census: Census, total: Vector) -> None:
-        if isinstance(cohort, row_record.Grouped):
-            cohort.check_others(census)
-        if len(total) and isinstance(cohort, Inspected):
+        if len(total) and not _settles(cohort) and isinstance(cohort, Inspected):
             differs = (self.site.study.data or Data()).differs
             comparison.check(cohort.columns, total, self.site.name, len(census.hospitals), differs)
 
-    def _statistics(self, cohort: Cohort) -> Vector:
-        return row_record.counted_statistics(cohort, self.records, self.describe(cohort).id)
+    def _statistics(self, cohort: Cohort, is_policed: bool) -> Vector:
+        rows_id = self.describe(cohort).id
+        return row_record.counted_statistics(cohort, self.records, rows_id, is_policed)
+
+
+def _settles(cohort: Cohort) -> bool:
+    """Its set-up holds no values, and it makes the comparisons once its rows are settled."""
+    return isinstance(cohort, row_record.Settling)
 
 
 def disclosure_of(kit: Kit, site: Site, state: Path) -> Disclosure:
     if site.study.privacy:
         return Releases(site, state)
     tag = partial(kit.tag, b"rows" + site.study.name.encode())
-    return Exact(site, store.records_of(state / site.study.name), tag)
+    released = Released(partial(kit.tag, b"released"), state)
+    return Exact(site, store.records_of(state / site.study.name), tag, released)
 
 
 def cohort_under(disclosure: Disclosure, site: Site) -> Cohort:

@@ -149,7 +149,9 @@ class Hospital:
         answer.sum.state = for_hospitals(self._keys_for(request), request.run, packed)
         if rounds:
             answer.sum.repeat = any(state.progress[key].repeat for key in rounds)
-            answer.sum.needs_all = len(rounds) < len(pending)
+            answer.sum.needs_all = any(
+                getattr(each, "needs_all", True) for each in pending.values()
+            )
             answer.sum.exposes = min(step.exposes for step in rounds.values())  # the strictest
             log.info(f"round {self.journal.state.round}: sealed a candidate")
         return self._seal(request, state, TRAIN if rounds else EVALUATE, values, answer)

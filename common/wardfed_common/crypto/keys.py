@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -11,6 +12,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from numpy.typing import NDArray
 
 from wardfed_common.crypto import bfv
 from wardfed_common.wire_pb2 import SharedKey
@@ -35,6 +37,13 @@ class HospitalKeys:
 def new_shared_key() -> bytes:
     rings = {ring.degree: ring.new_key() for ring in bfv.RINGS}
     return SharedKey(secret=os.urandom(_SECRET), rings=rings).SerializeToString()
+
+
+def hashed_values(key: bytes, values: NDArray[Any]) -> NDArray[np.uint32]:
+    """A keyed hash of each value of eight bytes: AES on one block, as a pseudorandom function."""
+    blocks = np.column_stack([values, np.zeros_like(values)]).tobytes()
+    hashes = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(blocks)
+    return np.frombuffer(hashes, "<u4")[::4].copy()
 
 
 def key_id(shared_key: bytes) -> str:

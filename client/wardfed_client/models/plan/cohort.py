@@ -1,44 +1,197 @@
-"""A plan: analyses side by side, on one reading of a hospital's table."""
+"""A plan: analyses side by side, on one reading of a hospital's table.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+set-up  →  rows are settled  →  analyses, checks and the flow of patients  →  one report
+"""
 
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from wardfed_client.checks import compare
+from wardfed_client.checks.columns import Columns, columns_of
 from wardfed_client.contract import Census, Site
-from wardfed_client.models.analysis import Analysis, Cases, Findings
-from wardfed_client.models.regression.analysis import RegressionAnalysis
-from wardfed_client.models.regression.cohort import read_regression
+from wardfed_client.data.tables.own_names import read_own_names
+from wardfed_client.data.tables.rows import Mask
+from wardfed_client.models.analysis import Cases, Findings
+from wardfed_client.models.plan import flow
+from wardfed_client.models.plan.analyses import MODEL, Planned, analyses_of
+from wardfed_client.models.plan.report import Ending, write_results
+from wardfed_client.models.regression.analysis import compared
 from wardfed_client.models.table import TableCohort
-from wardfed_client.program import Outcome, Program, Result
-from wardfed_client.results.page import Report, write_page
-from wardfed_client.results.small_counts import ShownCounts
+from wardfed_client.privacy.differences import settling
+from wardfed_client.privacy.differences.offer import Column, Offer
+from wardfed_client.privacy.differences.released import Released
+from wardfed_client.privacy.subsets import Subset, groups_of
+from wardfed_client.program import Ended, Program, Result, Rounds, Sum
+from wardfed_client.settings.sections import codes_of, exact_code, folded
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.errors import StudyError
+
+_TOO_FEW = "it has too few patients, in all or outside one hospital, to hide one"
 
 
 @dataclass(frozen=True)
 class Plan(TableCohort):
+    released: Released = Released()
+
+    def remembering(self, released: Released) -> Self:
+        return replace(self, released=released)
+
     @cached_property
-    def analyses(self) -> Mapping[str, Analysis]:
-        return {"model": RegressionAnalysis(self.site, self.data)}
+    def analyses(self) -> Mapping[str, Planned]:
+        return analyses_of(self.site)
 
     @property
     def width(self) -> int:
-        return sum(each.width for each in self.analyses.values())
+        return sum(each.analysis.width for each in self.analyses.values())
+
+    @property
+    def smallest_change(self) -> int:
+        """Each of its subsets must change by enough."""
+        subsets = [each for each in self._offer.subsets if each.rows.any()]
+        return max((each.least * len(self.keys) // each.rows.sum() for each in subsets), default=1)
+
+    def fewest_summed(self, patients: int) -> int:
+        """Of the largest subset. Settling sees to the others."""
+        return max(len(np.unique(self.patients[each.rows])) for each in self._offer.subsets)
+
+    def has_lone_patient(self, among: Mask) -> bool:
+        """A smallest count of 1 accepts a level with one patient."""
+        groups = (each for each in self._offer.groups if [*each.values] != [self.data.label])
+        members = (self.patients[among & each.rows(self.rows.columns)] for each in groups)
+        is_lone = (len(each) and each.min() == each.max() for each in members)
+        return self.data.smallest_count > 1 and any(is_lone)
+
+    def statistics(self) -> Vector:
+        return settling.statistics(self._offer)
 
     def program(self, census: Census) -> Program[Result]:
-        cases = Cases(self.rows, self.keys)
-        found: dict[str, Findings] = yield {
-            name: each.program(cases, census) for name, each in self.analyses.items()
+        study, hospital = self.site.study, self.site.name
+        settled = yield from settling.settled(self._offer, census, self.data.smallest_count > 1)
+        used = {name: complete & ~settled.aside for name, (_, complete) in self._rows.items()}
+        firsts = np.cumsum([0, *map(len, self._subsets.values())])
+
+        def analysed(name: str, first: int) -> Program[Findings | str]:
+            try:
+                if settled.too_few[first]:
+                    raise StudyError(_TOO_FEW if study.analysis else f"the study: {_TOO_FEW}")
+                return (yield from self.analyses[name].analysis.program(cases(name), census))
+            except StudyError as error:
+                if name == MODEL and not study.analysis:
+                    raise
+                return "the study ended before it did" if isinstance(error, Ended) else str(error)
+
+        def cases(name: str) -> Cases:
+            return self._cases(name, used[name])
+
+        programs: Any = {name: analysed(name, at) for name, at in zip(used, firsts, strict=False)}
+        # What servers know of a hospital's rows holds for a model on all of them, and no other.
+        if study.analysis or not settled.is_whole:
+            programs = _awaiting_everyone(programs)
+        all_ = yield {
+            "checks": self._checked(census, ~settled.aside),
+            "sets": settled.remembering,
+            "flow": flow.counted(self.rows, self.patients, self._rows, settled.aside),
+            "analyses": programs,
+        }
+        failures = {name: each for name, each in all_["analyses"].items() if isinstance(each, str)}
+        found = {name: each for name, each in all_["analyses"].items() if name not in failures}
+        if not found:
+            raise StudyError("; ".join(f"{name}: {cause}" for name, cause in failures.items()))
+        found = compared(found, study.analysis)
+        ending = Ending(self.site, self.analyses, found, failures, all_["flow"], self.rows, used)
+        return Result(ending.metrics, partial(write_results, ending))
+
+    def _checked(self, census: Census, among: Mask) -> Program[None]:
+        """Each hospital compares its rows with the rest's."""
+        name, hospitals = self.site.name, len(census.hospitals)
+
+        @cache
+        def own() -> Columns:
+            columns = columns_of(self.rows.only(among), self.data, self.keys[among])
+            return columns.sample(self.patients[among])
+
+        def verdict() -> Vector:
+            """In a sum's place, as only then are these the rows that the total was made with."""
+            compare.check(own(), total, name, hospitals, self.data.differs)
+            return np.zeros(0)
+
+        total = yield Sum(lambda: compare.sums(own(), hospitals))
+        yield Sum(verdict)
+
+    @cached_property
+    def _rows(self) -> Mapping[str, tuple[Mask, Mask]]:
+        """Of each analysis: those that it is about, and those of them that lack no value."""
+        found, columns = {}, self.rows.columns
+        for name, each in self.analyses.items():
+            kept = columns[each.kept] if each.kept else np.ones(len(self.keys))
+            gaps = (np.isnan(columns[column]) for column in each.analysis.needs)
+            found[name] = kept != 0, ~np.logical_or.reduce([kept != 1, *gaps])
+        return found
+
+    def _cases(self, name: str, among: Mask) -> Cases:
+        """With only the columns that it may read, as each analysis has its own copy."""
+        return Cases(self.rows, self.keys).only(among)
+
+    @cached_property
+    def _subsets(self) -> Mapping[str, list[Subset]]:
+        def over_all(subset: Subset, complete: Mask) -> Subset:
+            rows = complete.copy()
+            rows[complete] = subset.rows
+            sources = (source for column in subset.columns for source in self.data.sources(column))
+            return replace(subset, columns=(*{*subset.columns, *sources},), rows=rows)
+
+        return {
+            name: [
+                over_all(subset, complete)
+                for subset in self.analyses[name].analysis.subsets(self._cases(name, complete))
+            ]
+            for name, (_, complete) in self._rows.items()
         }
 
-        def save(folder: Path, outcome: Outcome) -> None:
-            chapter = found["model"].write(folder, outcome, ShownCounts(self.data.smallest_count))
-            parts = chapter.summary, chapter.warnings, chapter.sections
-            write_page(folder, Report(self.site.study.name, *parts, outcome.provenance))
+    @cached_property
+    def _offer(self) -> Offer:
+        data, subsets = self.data, [each for some in self._subsets.values() for each in some]
+        own = read_own_names(self.site.columns, data).names
 
-        return Result(found["model"].metrics, save)
+        def column(name: str) -> Column:
+            codes = codes_of(data.levels.get(name) or data.levels_of(name))
+            levels = [" ".join(sorted(map(exact_code, each))) for each in codes]
+            return Column(folded(own.get(name, name)), levels)
+
+        columns = {name: column(name) for name in sorted({c for s in subsets for c in s.columns})}
+        cells = (cell for each in self.analyses.values() for cell in each.analysis.cells)
+        groups = [*groups_of({name: len(each.levels) for name, each in columns.items()}, cells)]
+        who = self.site.study.name, self.site.name
+        rows = self.rows.columns, self.keys, self.patients
+        return Offer(*who, columns, *rows, subsets, groups, self.released)
+
+
+def _awaiting_everyone(part: Any) -> Any:
+    """The same step or program, in whose rounds no absent hospital's last candidate is held."""
+    if isinstance(part, Mapping):
+        return {name: _awaiting_everyone(each) for name, each in part.items()}
+    if isinstance(part, Generator):
+        return _passed_on(part)
+    return replace(part, needs_all=True) if isinstance(part, Rounds) else part
+
+
+def _passed_on(program: Program[Any]) -> Program[Any]:
+    try:
+        step = next(program)
+        while True:
+            try:
+                reply = yield _awaiting_everyone(step)
+            except StudyError as error:
+                step = program.throw(error)
+            else:
+                step = program.send(reply)
+    except StopIteration as end:
+        return end.value
 
 
 def read_plan(site: Site) -> Plan:
-    table = read_regression(site)
-    return Plan(site, table.data, table.rows, table.keys)
+    return Plan.read(site)

@@ -1,0 +1,40 @@
+"""From a study to its analyses. A `[model]` is a plan too."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wardfed_client.contract import Site
+from wardfed_client.models.analysis import Analysis
+from wardfed_client.models.curves.analysis import curves_analysis, model_curves
+from wardfed_client.models.describe.analysis import cohort_table, describe_analysis
+from wardfed_client.models.regression.analysis import model_analysis, regression_analysis
+
+MODEL = "model"
+_KINDS = {"describe": describe_analysis, "kaplan_meier": curves_analysis}
+
+
+@dataclass(frozen=True)
+class Planned:
+    kind: str
+    analysis: Analysis
+    kept: str | None = None
+    """The column that is 1 for the rows that it is about."""
+
+
+def analyses_of(site: Site) -> Mapping[str, Planned]:
+    """In the report's order."""
+    study = site.study
+    if study.analysis:
+        return {
+            each.name: Planned(
+                each.kind, _KINDS.get(each.kind, regression_analysis)(site, each), each.kept
+            )
+            for each in study.analysis
+        }
+    model = {
+        "cohort": Planned("describe", cohort_table(site)),
+        MODEL: Planned(study.model.kind, model_analysis(site)),
+    }
+    if study.data and study.data.time:
+        model["survival"] = Planned("kaplan_meier", model_curves(site))
+    return model

@@ -6,28 +6,47 @@ import numpy as np
 
 from wardfed_client.contract import Census
 from wardfed_client.program import Arrays, Progress
-from wardfed_client.runtime.shared_state import FIRST_ROUNDS, State
+from wardfed_client.runtime.shared_state import State
+from wardfed_client.settings.kinds import TABLE_KINDS
 from wardfed_client.settings.privacy import numbers_of
 from wardfed_client.settings.study import Study
+
+_MODEL = "both-1/'analyses'/both-1/'model'/"
+
+
+def is_plan_now(study: Study) -> bool:
+    """Such a study begins again with new sums, so its last totals are passed over."""
+    return study.model.kind in TABLE_KINDS and not study.privacy
+
+
+def key_of_rounds(study: Study) -> str:
+    return _MODEL * is_plan_now(study) + "rounds-1"
 
 
 def upgraded(arrays: Arrays, study: Study) -> State:
     since, rows = map(int, arrays["numbers"])
     hospitals = tuple(arrays["hospitals"].tobytes().decode().split())
     notes = {k.removeprefix("note/"): v for k, v in arrays.items() if k.startswith("note/")}
-    progress = {FIRST_ROUNDS: Progress(notes=notes, history=arrays["history"])}
+    census = Census(arrays["first"], arrays["latest"], rows, hospitals)
+    one = Progress(notes=notes, history=arrays["history"])
+    if is_plan_now(study) and study.data:
+        if "searches" in notes:  # Newton's, which go on from the centre before the last
+            fits = notes["searches"].reshape(2 if study.data.holdout else 1, -1)[:, 5:]
+            one = replace(one, centre=np.hsplit(fits, 2)[0].ravel())
+        kept = {f"{_MODEL}kept-1": census.first}
+        return State(census, kept=kept, progress={key_of_rounds(study): one})
+    progress = {key_of_rounds(study): one}
     if study.shares_noise and study.data:  # its three stages were one
         (edition, rounds), rest = notes["state"][:2], notes["state"][2:]
         size = sum(map(len, study.data.levels.values())) + 2 * len(numbers_of(study.data))
         stages = [(rest[:size], 0, 2), (rest[size:], 2, 3), (rest[size:], 3, np.inf)]
         progress = {
             f"rounds-{place}": replace(
-                progress[FIRST_ROUNDS],
+                one,
                 notes={"state": np.r_[edition, min(rounds, end) - start, vector]},
                 is_done=bool(rounds >= end),
             )
             for place, (vector, start, end) in enumerate(stages, 1)
             if rounds >= start
         }
-    census = Census(arrays["first"], arrays["latest"], rows, hospitals)
     return State(census, since, progress=progress, begun=[*progress])

@@ -8,7 +8,7 @@ import numpy as np
 from cryptography import x509
 
 from wardfed_client.program import Arrays
-from wardfed_client.runtime.shared_state import FIRST_ROUNDS
+from wardfed_client.runtime.format_1 import key_of_rounds
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.signatures import check_head
 from wardfed_common.errors import Public, WardfedError
@@ -35,7 +35,7 @@ class Journal:
             self.state = HospitalState.FromString(saved.body)
             for each, blob in zip(self.state.arrays, saved.blobs, strict=True):
                 array = np.frombuffer(bytearray(blob.whole()), each.dtype).reshape(each.shape)
-                key = each.rounds or FIRST_ROUNDS
+                key = each.rounds or key_of_rounds(study)
                 self.own[key] = {**self.own.get(key, {}), each.name: array}
         elif (folder / "model").exists():
             raise store.Damaged(self._path, "is missing")

@@ -19,7 +19,6 @@ from wardfed_client.program import Arrays, Progress
 from wardfed_common.crypto.fixed_point import Vector
 
 SET_UP = "set-up"
-FIRST_ROUNDS = "rounds-1"
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ def follow(
     for total, blob in zip(request.totals, blobs, strict=True):
         if state.census and total.exchange <= state.exchange:
             continue
+        is_old = not total.state
         try:
             if total.state:
                 arrays = safetensors.numpy.load(from_hospitals(keys, request.run, total.state))
@@ -57,8 +58,13 @@ def follow(
                 "a hospital's update was NaN, infinite or too large (its own log says so). "
                 "If training diverged, lower training.step_size"
             )
-        after = after_set_up if total.layout.step == SET_UP else runner.absorb
-        state = after(state, total, replace(opened, wide=opened.wide[1:]))
+        values = replace(opened, wide=opened.wide[1:])
+        if total.layout.step == SET_UP:
+            state = after_set_up(state, total, values)
+        elif is_old and format_1.is_plan_now(study):
+            state = replace(state, exchange=total.exchange, since=total.exchange)
+        else:
+            state = runner.absorb(state, total, values)
     return state
 
 

@@ -55,15 +55,16 @@ class _View:
 
 
 def statistics(offer: Offer) -> Vector:
-    """For the set-up sum."""
+    """For the set-up sum. That of format 1 began with a count of rows, and not with −1."""
     number, sets = offer.released.next_number(), [each.rows for each in offer.subsets]
     patients = [len(np.unique(offer.patients[rows])) for rows in sets]
-    return np.concatenate([[number, number**2], offer.fingerprints(), patients])
+    return np.concatenate([[-1, number, number**2], offer.fingerprints(), patients])
 
 
 def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settled]:
-    number = yield from _next_number(offer, census)
-    prints, patients = np.split(census.latest[2:], 2)
+    set_up = census.latest if census.latest[0] < 0 else (yield Sum(lambda: statistics(offer)))
+    number = yield from _next_number(offer, set_up[1], set_up[2], len(census.hospitals))
+    prints, patients = np.split(set_up[3:], 2)
     _, firsts, set_of = np.unique(prints, return_index=True, return_inverse=True)
     own, known = offer.among(np.array([offer.subsets[k].rows for k in firsts]), number)
     before, today = own.sets[: own.today, : len(offer.keys)], _today(offer, set_of)
@@ -75,7 +76,7 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
         ours = {**known, "own": known["own"][:, 0], "overlaps": upper(own.overlaps)}
         view = _view((yield from summed(ours)), today, is_number)
         if not (faults := _small(view)):
-            seed = offer.released.tag(f"blur {pass_}".encode() + census.latest.tobytes())
+            seed = offer.released.tag(f"blur {pass_}".encode() + set_up.tobytes())
             counted = _counted(view, groups) & guards_groups
             is_lone = yield from _lone(own, known["own"], view, counted, seed)
             faults, objected = yield from _objections(own, view, counted, is_lone)
@@ -104,9 +105,8 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     return Settled((before & ~after).any(axis=0), not tries, too_few, remembering)
 
 
-def _next_number(offer: Offer, census: Census) -> Program[int]:
+def _next_number(offer: Offer, total: float, squares: float, hospitals: int) -> Program[int]:
     """The highest of the hospitals' own. They differ only where some have missed a study."""
-    (total, squares), hospitals = census.latest[:2], len(census.hospitals)
     mean = int(total // hospitals)
     if not (spread := hospitals * squares - total * total):
         return mean

@@ -43,8 +43,7 @@ def usable(cohort: Cohort, folder: Path) -> Cohort:
     """The cohort, less a few new rows that have to wait for more."""
     keys, earlier_sets = distinct(cohort.row_keys), _counted(folder)
     check_same_source(keys, [counted.keys for counted in earlier_sets])
-    policed = (counted for counted in earlier_sets if len(counted.statistics))
-    for counted in sorted(policed, key=lambda each: -len(each.keys)):
+    for counted in sorted(_policed(folder), key=lambda each: -len(each.keys)):
         old, enough = np.isin(keys, counted.keys), cohort.smallest_change
         added, removed = int(np.sum(~old)), len(counted.keys) - int(np.sum(old))
         gone = counted.patients[~np.isin(counted.keys, keys)]
@@ -91,8 +90,7 @@ def describe(cohort: Cohort, folder: Path, tag: Callable[[bytes], bytes]) -> Row
         width=cohort.width,
         many=patients >= cohort.smallest_change
         and not cohort.has_lone_patient(np.ones(len(keys), bool)),
-        settles=isinstance(cohort, Settling)
-        and not any(len(c.statistics) for c in _counted(folder)),
+        settles=isinstance(cohort, Settling) and not _policed(folder),
         lacking=_lacking(cohort.fewest_summed(patients)),
     )
 
@@ -122,6 +120,10 @@ def counted_statistics(cohort: Cohort, folder: Path, rows_id: bytes, is_policed:
 
 def _counted(folder: Path) -> list[_Counted]:
     return [*map(_parsed, filter(None, map(store.load, sorted(folder.glob("rows-*")))))]
+
+
+def _policed(folder: Path) -> list[_Counted]:
+    return [counted for counted in _counted(folder) if len(counted.statistics)]
 
 
 def _parsed(saved: Payload) -> _Counted:

@@ -4,7 +4,7 @@ set-up  →  rows are settled  →  analyses, checks and the flow of patients  �
 """
 
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
@@ -35,7 +35,7 @@ _TOO_FEW = "it has too few patients, in all or outside one hospital, to hide one
 
 @dataclass(frozen=True)
 class Plan(TableCohort):
-    released: Released = Released()
+    released: Released = field(default_factory=Released)
 
     def remembering(self, released: Released) -> Self:
         return replace(self, released=released)
@@ -69,7 +69,7 @@ class Plan(TableCohort):
         return settling.statistics(self._offer)
 
     def program(self, census: Census) -> Program[Result]:
-        study, hospital = self.site.study, self.site.name
+        study = self.site.study
         settled = yield from settling.settled(self._offer, census, self.data.smallest_count > 1)
         used = {name: complete & ~settled.aside for name, (_, complete) in self._rows.items()}
         firsts = np.cumsum([0, *map(len, self._subsets.values())])

@@ -48,13 +48,9 @@ class Offer:
 
     def fingerprints(self) -> Vector:
         """Two subsets' totals of these are equal only if they are equal at every hospital."""
-        each = (
-            np.packbits(subset.rows).tobytes() + bytes([subset.fold]) for subset in self.subsets
-        )
         salt = hashlib.sha256(self.keys.tobytes()).digest()
-        return np.array(
-            [int.from_bytes(self.released.tag(salt + rows)[:5]) for rows in each], float
-        )
+        each = (np.packbits(one.rows).tobytes() + bytes([one.fold]) for one in self.subsets)
+        return np.array([float(int.from_bytes(self.released.tag(salt + e)[:5])) for e in each])
 
     def among(self, sets: NDArray[np.bool_], number: int) -> tuple[OwnRows, Blocks]:
         """With the remembered sets before this number, and all that is known of those here."""

@@ -3,6 +3,7 @@
 from math import isfinite
 
 from wardfed_client.algorithms.round_numbers import round_step as round_step
+from wardfed_client.settings.sections import Data
 
 NONE = "–"
 
@@ -27,6 +28,14 @@ def number(value: float, digits: int = 3) -> str:
         return NONE
     text = f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e9 else f"{value:#.{digits}g}"
     return text.removesuffix(".").replace("-", "−")
+
+
+def whole(count: float) -> str:
+    return f"{count:,.0f}" if isfinite(count) else NONE
+
+
+def level_name(data: Data, column: str, level: str) -> str:
+    return f"{data.title(column)}={data.level_title(column, level)}"
 
 
 def with_interval(value: float, low: float, high: float, neutral: float) -> str:

@@ -1,7 +1,8 @@
 """Keeps counts of a few patients out of a report, and the means to work them out as well."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,17 +45,110 @@ def safe_cuts(counts: Vector, least: int) -> list[int]:
     return [*cuts, end]
 
 
+Described = Mapping[str, str | float]
+"""Patients, by column: a level that they have, or a number that they have at least."""
+
+
+@dataclass(frozen=True)
+class _Levels:
+    names: frozenset[str]
+    are_others: bool = False
+    """The patients have any level but these."""
+
+
+_Tests = frozenset[tuple[str, _Levels | float]]
+
+
+@dataclass(frozen=True)
+class _Count:
+    tests: _Tests
+    count: float
+    among: float | None
+    """The size of the analysis that it comes from, where that is known."""
+
+    def is_part_of(self, other: "_Count") -> bool:
+        if self.among is not None and other.among is not None and self.among > other.among:
+            return self.tests == other.tests
+        own = dict(self.tests)
+        return all(column in own and _implies(own[column], test) for column, test in other.tests)
+
+
+def _implies(one: _Levels | float, other: _Levels | float) -> bool:
+    if not isinstance(one, _Levels) or not isinstance(other, _Levels):
+        return not isinstance(one, _Levels) and not isinstance(other, _Levels) and one >= other
+    if one.are_others:
+        return other.are_others and one.names >= other.names
+    return one.names.isdisjoint(other.names) if other.are_others else one.names <= other.names
+
+
+@dataclass(frozen=True)
 class ShownCounts:
-    """What a report has shown so far, so that no two of its tables differ by a small count."""
+    """What a report has shown so far, so that no count in it is a few more than a part of itself.
 
-    def __init__(self, least: int) -> None:
-        self._least = least
-        self._seen = defaultdict[frozenset[tuple[str, str]], list[float]](list)
+    That holds too for what a reader adds up: a column's levels so far, and the rest of their whole.
+    """
 
-    def may_show(self, levels: Mapping[str, str], count: float) -> bool:
+    least: int
+    _among: float | None = None
+    _kept: _Tests = frozenset()
+    _by_count: dict[int, set[_Count]] = field(default_factory=dict)
+    _known: dict[tuple[float | None, _Tests], float] = field(default_factory=dict)
+    _listed: dict[tuple[float | None, _Tests, str], dict[str, float]] = field(default_factory=dict)
+
+    def among(self, rows: float, keep: str = "") -> "ShownCounts":
+        """The same record, for the tables of an analysis of so many rows, which pass `keep`."""
+        kept = frozenset((f"keep {each}", 1.0) for each in keep.split(" & ") if each)
+        self._known[rows, kept] = rows
+        self._by_count.setdefault(round(rows), set()).add(_Count(kept, rows, rows))
+        return replace(self, _among=rows, _kept=kept)
+
+    def may_show(self, levels: Described, count: float) -> bool:
         """Of the patients who have these levels, by column. If it may, it counts as shown."""
-        earlier = self._seen[frozenset(levels.items())]
-        if is_small(np.abs(np.array([0, *earlier]) - count), self._least).any():
-            return False
-        earlier.append(count)
+        return self.may_show_all([(levels, count)])
+
+    def may_show_all(self, counts: Iterable[tuple[Described, float]]) -> bool:
+        """All of them or none."""
+        known, listed = ChainMap({}, self._known), ChainMap({}, self._listed)
+        new: dict[int, set[_Count]] = {}
+        for levels, count in counts:
+            for each in self._given_away(levels, count, known, listed):
+                if self._clashes(each, self._by_count) or self._clashes(each, new):
+                    return False
+                new.setdefault(round(each.count), set()).add(each)
+        self._known.update(known.maps[0])
+        self._listed.update(listed.maps[0])
+        for count, added in new.items():
+            self._by_count.setdefault(count, set()).update(added)
         return True
+
+    def _given_away(
+        self,
+        levels: Described,
+        count: float,
+        known: ChainMap[tuple[float | None, _Tests], float],
+        listed: ChainMap[tuple[float | None, _Tests, str], dict[str, float]],
+    ) -> Iterator[_Count]:
+        named = {column: level for column, level in levels.items() if isinstance(level, str)}
+        own: dict[str, _Levels | float] = {
+            column: _Levels(frozenset([level])) if isinstance(level, str) else level
+            for column, level in levels.items()
+        }
+        tests, among = self._kept.union(own.items()), self._among
+        known[among, tests] = count
+        yield _Count(tests, count, among if tests else count)
+        for column, level in named.items():
+            whole = tests - {(column, own[column])}
+            parts = {**listed.get((among, whole, column), {}), level: count}
+            listed[among, whole, column], names = parts, frozenset(parts)
+            yield _Count(whole | {(column, _Levels(names))}, sum(parts.values()), among)
+            if (among, whole) in known:
+                rest = known[among, whole] - sum(parts.values())
+                yield _Count(whole | {(column, _Levels(names, True))}, rest, among)
+
+    def _clashes(self, new: _Count, others: Mapping[int, set[_Count]]) -> bool:
+        count = round(new.count)
+        return 0 < count < self.least or any(
+            any(new.is_part_of(whole) for whole in others.get(count + gap, ()))
+            or any(part.is_part_of(new) for part in others.get(count - gap, ()))
+            for gap in range(1, self.least)
+        )

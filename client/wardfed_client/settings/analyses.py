@@ -1,20 +1,40 @@
 """The `[[analysis]]` tables of a plan."""
 
-from typing import Annotated, Literal
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from wardfed_client.settings.sections import Condition
+from wardfed_client.settings.formula import Formula
+from wardfed_client.settings.formula_reading import read_formula
+from wardfed_client.settings.kinds import TABLE_KINDS
+from wardfed_client.settings.sections import Condition, Data
+from wardfed_client.settings.spelling import check_once
+from wardfed_client.settings.syntax import located
 from wardfed_common.config import Name, Settings
+
+_OWN_SETTINGS = {
+    "describe": ("columns", "by"),
+    "kaplan_meier": ("formula", "times"),
+    **dict.fromkeys(TABLE_KINDS, ("formula", "l2", "standard_errors", "compare", "subgroups")),
+}
+_UNSUPPORTED_KINDS = ("ordinal", "negative_binomial", "flexible_survival")
+_UNSUPPORTED_SETTINGS = ("weights", "l1", "validation")
+
+Keep = Annotated[
+    Annotated[tuple[Condition, ...], Tag("<list>")] | Annotated[str, Tag("<text>")],
+    Discriminator(lambda value: "<text>" if isinstance(value, str) else "<list>"),
+]
 
 
 class Analysis(Settings):
     name: Name
     kind: str
     formula: str = ""
-    keep: tuple[Condition, ...] = ()
+    keep: Keep = ()
     # describe
     columns: tuple[str, ...] = ()
+    """A study fills these in, where its file gives none."""
     by: str | None = None
     # kaplan_meier
     times: tuple[Annotated[float, Field(gt=0)], ...] = Field((), max_length=200)
@@ -28,3 +48,40 @@ class Analysis(Settings):
     def kept(self) -> str | None:
         """The column of `Study.table` that is 1 for the rows that pass `keep`."""
         return f"keep({self.name})" if self.keep else None
+
+    @property
+    def condition(self) -> str:
+        """`keep`, as an expression."""
+        if isinstance(self.keep, str):
+            return self.keep
+        return " & ".join(each.expression for each in self.keep)
+
+    def parsed(self, data: Data) -> Formula:
+        with located("formula", self.formula):
+            return read_formula(self.formula, self.kind, data.scope)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_supported(cls, table: object) -> object:
+        if isinstance(table, dict):
+            asked = [setting for setting in _UNSUPPORTED_SETTINGS if setting in table]
+            if table.get("kind") in _UNSUPPORTED_KINDS:
+                asked.insert(0, f'kind = "{table["kind"]}"')
+            if asked:
+                raise ValueError(f"{table.get('name')!r} has {asked[0]}, which is not supported")
+        return table
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if (own := _OWN_SETTINGS.get(self.kind)) is None:
+            kinds = ", ".join(_OWN_SETTINGS)
+            raise ValueError(f"the kind of {self.name!r} must be one of {kinds}, not {self.kind!r}")
+        given = self.model_dump(exclude_defaults=True, exclude={"name", "kind", "keep", *own})
+        if given:
+            raise ValueError(f'in {self.name!r}, {min(given)} does not go with kind "{self.kind}"')
+        if "formula" in own and not self.formula:
+            raise ValueError(f"{self.name!r} needs a formula")
+        if any(a >= b for a, b in pairwise(self.times)):
+            raise ValueError(f"the times of {self.name!r} must rise")
+        check_once((*self.columns, *self.subgroups), f"{self.name!r} lists {{!r}} twice")
+        return self

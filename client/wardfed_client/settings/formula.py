@@ -1,6 +1,6 @@
 """A formula, as R users write it. Its names are all columns of `Study.table`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Formula:
     """It is added to the linear predictor as it is. Several are one column, of their sum."""
     strata: tuple[str, ...] = ()
     hospital_intercepts: bool = False
+    computed: tuple[str, ...] = field(default=(), compare=False)
+    """Those of its columns that are expressions."""
 
     @property
     def columns(self) -> tuple[str, ...]:

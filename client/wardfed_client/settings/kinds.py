@@ -32,12 +32,23 @@ class Kind:
     """Whether its hospitals then share the noise, or each add all of it."""
 
 
+PLAN = "plan"
+
+_FOR_PLANS = ("dates", "derive")
+_IN_A_PLAN = {
+    **dict.fromkeys(("label", "classes"), "list the outcome as any column, and name it in formula"),
+    "time": "list it under numeric, and write Surv(time, event) in formula",
+    "exposure": "list it under numeric, and write offset(log(exposure)) in formula",
+    "split_by": 'add an analysis of kind = "describe", with by',
+    "time_grid": 'add an analysis of kind = "kaplan_meier", with times',
+    "holdout": "every analysis uses all its rows. For a holdout, write the study with [model]",
+}
 _FOR_EXAMPLES = ("file", "size", "channels", "leads", "sampling_rate", "window", "scaling")
 _FOR_TABLES = ("keep", "measured", "allowed", "beyond_limit")
 _FOR_NETWORKS = (*_FOR_EXAMPLES, "layers", "augment", "weights")
 _FOR_REGRESSIONS = (
     *("time", "exposure", "split_by", "time_grid"),
-    *("interactions", "hospital_intercepts", "standard_errors"),
+    *("interactions", "hospital_intercepts", "standard_errors", "display", "per"),
 )
 
 
@@ -127,6 +138,14 @@ def _factory(data: Data, model: Model) -> None:
     _refuse(data, model, unused, "a custom model, whose factory reads the data")
 
 
+def _plan(data: Data, model: Model) -> None:
+    for setting in data.model_dump(exclude_defaults=True, include={*_IN_A_PLAN}):
+        raise ValueError(f"data.{setting} does not go with [[analysis]]: {_IN_A_PLAN[setting]}")
+    _refuse(data, model, _FOR_EXAMPLES, "[[analysis]]")
+    if not data.used:
+        raise ValueError("list at least one column in data.numeric, categorical or dates")
+
+
 def _regression_of(*outcome: Check, is_private: bool = False) -> Kind:
     private = (
         "wardfed_client.models.private.regression:read_private_regression" if is_private else None
@@ -151,8 +170,9 @@ KINDS = {
     "mlp": _NETWORK,
     "cnn": replace(_NETWORK, checks=(_no_columns, _network)),
     "custom": Kind("wardfed_client.models.custom:read_custom", (_factory,), has_factory=True),
+    PLAN: Kind(REGRESSION, (_plan,)),
 }
-TABLE_KINDS = tuple(name for name, kind in KINDS.items() if kind.reader == REGRESSION)
+TABLE_KINDS = tuple(name for name, kind in KINDS.items() if _regression in kind.checks)
 
 
 def kind_of(name: object) -> Kind:
@@ -166,5 +186,7 @@ def check_sections(data: Data | None, model: Model) -> None:
         raise ValueError('model.factory, as in "objective.py:build", goes with kind = "custom"')
     if data is None and not kind.has_factory:
         raise ValueError(f"a {model.kind} model needs a [data] section")
+    if data and model.kind != PLAN:
+        _refuse(data, model, _FOR_PLANS, "[model]: write an [[analysis]] with a formula")
     for check in kind.checks:
         check(data or Data(), model)

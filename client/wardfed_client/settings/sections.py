@@ -1,52 +1,39 @@
 """The `[data]` and `[model]` sections of a study: what is read, and what is fitted to it."""
 
-import re
-import unicodedata
-from collections.abc import Iterable
-from decimal import Decimal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from wardfed_client.settings.expressions import column_of, scope_of
+from wardfed_client.settings.spelling import check_once as check_once
+from wardfed_client.settings.spelling import exact_code as exact_code
+from wardfed_client.settings.spelling import folded as folded
+from wardfed_client.settings.spelling import folded_code as folded_code
+from wardfed_client.settings.syntax import located, parse, written_name, written_text
+from wardfed_client.settings.values import Scope, Value, days_of, unknown_column
 from wardfed_common.config import Settings
 
 MOST_CLASSES = 200  # of a network: the evaluation seals the square of this
 MOST_COEFFICIENTS = 1000  # a round seals half the square of this
 EVERY_COLUMN = "*"
 
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,18}([.,]\d{0,9}0*)?|[.,]\d{1,9})(e[+-]\d\d)?", re.ASCII)
-_LEADING_ZEROS = re.compile(r"0+(?=\d)", re.ASCII)
-_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\ufeff"))
+
+def _as_days(value: object) -> object:
+    days = days_of(str(value)) if isinstance(value, str | date) else None
+    return value if days is None else days
 
 
-def folded(name: str) -> str:
-    """What is left of a name when case and padding do not count."""
-    text = unicodedata.normalize("NFKC", name).translate(_INVISIBLE)
-    return " ".join(text.casefold().split())
-
-
-def folded_code(code: str) -> str:
-    """The same for a cell, where 1, 1.0, 01 and 1e+00 are also one code."""
-    text = folded(code).replace("−", "-")
-    if _PLAIN_NUMBER.fullmatch(text):
-        return format((Decimal(text.replace(",", ".")) + 0).normalize(), "f")
-    return text
-
-
-def exact_code(code: str) -> str:
-    """The same but for leading zeros, since 01882 and 1882 are two diseases."""
-    zeros = _LEADING_ZEROS.match(text := folded(code))
-    return zeros[0] + folded_code(text[zeros.end() :]) if zeros else folded_code(text)
-
-
-Code = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
-Codes = Annotated[
-    tuple[Code, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float) else v)
-]
-Numbers = Annotated[
-    tuple[float, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | int | float) else v)
-]
+_AsList = BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | date) else v)
+Code = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float | date) else v)]
+Codes = Annotated[tuple[Code, ...], _AsList]
+Amount = Annotated[float, BeforeValidator(_as_days)]
+"""A number, or a date."""
+Numbers = Annotated[tuple[Amount, ...], _AsList]
 Levels = Annotated[
     Annotated[tuple[Code, ...], Tag("<list>")] | Annotated[dict[str, Codes], Tag("<table>")],
     Discriminator(lambda value: "<table>" if isinstance(value, dict) else "<list>"),
@@ -78,6 +65,18 @@ class Condition(Settings):
         """The tests that compare with a number."""
         return {test: bound for test, bound in self.tests.items() if not isinstance(bound, tuple)}
 
+    @property
+    def expression(self) -> str:
+        """The same as a formula would say it. It is missing where the cell is."""
+        name = written_name(self.column)
+        signs = {"above": ">", "at_least": ">=", "below": "<", "at_most": "<="}
+        tests = [f"{name} {signs[test]} {bound!r}" for test, bound in self.bounds.items()]
+        for negation, codes in (("", self.one_of), ("!", self.none_of)):
+            if codes is not None:
+                listed = f"{negation}{name} %in% c({', '.join(map(written_text, codes))})"
+                tests.append(f"ifelse(is.na({name}), NA, {listed})")
+        return " & ".join(tests)
+
     @model_validator(mode="after")
     def _tests_something(self) -> Self:
         if not self.tests:
@@ -88,11 +87,38 @@ class Condition(Settings):
 Extent = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
 
 
-class Data(Settings):
+@dataclass(frozen=True)
+class Use:
+    """The columns that one analysis takes, in the rows where `kept` is 1, and their roles."""
+
+    columns: tuple[str, ...]
+    kept: str | None = None
+    count: str | None = None
+    time: str | None = None
+    start: str | None = None
+
+
+class Caching(Settings):
+    """For settings with cached properties, which a changed copy must not inherit."""
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        for name in vars(copy).keys() - type(self).model_fields.keys():
+            del vars(copy)[name]
+        return copy
+
+
+class Data(Caching):
     label: str = ""
     classes: Levels | None = None
     numeric: tuple[str, ...] = ()
     categorical: dict[str, Levels] = Field(default_factory=dict)
+    dates: tuple[str, ...] = ()
+    derive: dict[str, str] = Field(default_factory=dict, max_length=2000)
+    display: dict[str, str] = Field(default_factory=dict)
+    """What a report calls a column, or a "column=level"."""
+    per: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    """The step in a number for which its effect is shown."""
     time: str | None = None
     exposure: str | None = None
     columns: tuple[str, ...] | None = None
@@ -100,7 +126,7 @@ class Data(Settings):
     missing_codes: dict[str, Codes] = Field(default_factory=dict)
     measured: dict[str, Numbers] = Field(default_factory=dict)
     """Values that look like placeholders, and are not."""
-    allowed: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    allowed: dict[str, tuple[Amount, Amount]] = Field(default_factory=dict)
     beyond_limit: dict[str, Literal["limit", "half", "root-two", "zero"]] = Field(
         default_factory=dict
     )
@@ -127,8 +153,16 @@ class Data(Settings):
 
     @property
     def used(self) -> tuple[str, ...]:
-        """The columns that a row must have a value in."""
-        return (self.label, *filter(None, (self.time, self.exposure)), *self.features)
+        """The file's columns that the study lists."""
+        outcome = filter(None, (self.label, self.time, self.exposure))
+        return (*outcome, *self.features, *self.dates)
+
+    @property
+    def uses(self) -> tuple[Use, ...]:
+        """Without a plan, every column is used but those that only make others."""
+        inner = {name for each in self.derive for name in self.scope[each].columns}
+        inner |= {condition.column for condition in self.keep if condition.column in self.derive}
+        return (Use((*(name for name in self.scope if name not in inner),), time=self.time),)
 
     @property
     def levels(self) -> dict[str, Levels]:
@@ -139,13 +173,104 @@ class Data(Settings):
     def amounts(self) -> tuple[str, ...]:
         """The columns that are read as numbers, for the model or for `keep`."""
         compared = (condition.column for condition in self.keep if condition.bounds)
-        return (*dict.fromkeys([*(c for c in self.used if c not in self.levels), *compared]),)
+        numbers = [*(c for c in self.used if c not in self.levels), *compared]
+        return (*(c for c in dict.fromkeys(numbers) if c not in (*self.dates, *self.derive)),)
+
+    @cached_property
+    def scope(self) -> Scope:
+        listed = {name: Value("number", text=name) for name in self.used}
+        listed |= {name: Value("date", text=name) for name in self.dates}
+        for name, levels in self.levels.items():
+            listed[name] = Value("levels", levels=(*levels,), codes=(*codes_of(levels),), text=name)
+        return scope_of(listed, self.derive)
+
+    @cached_property
+    def eligibility(self) -> Value | None:
+        """The conditions of `keep` on derived columns."""
+        text = " & ".join(each.expression for each in self.keep if each.column in self.derive)
+        with located("keep", text):
+            return column_of(parse(text), self.scope) if text else None
+
+    def levels_of(self, column: str) -> tuple[str, ...]:
+        """None for a number."""
+        return self.scope[column].levels
+
+    def behind(self, columns: Iterable[str]) -> set[str]:
+        """These, and all that they are made from."""
+        found, waiting = set[str](), [*columns]
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += self.scope[name].columns
+        return found
+
+    def sources(self, column: str) -> tuple[str, ...]:
+        """The file's columns behind it."""
+        return (*filter(self.behind([column]).__contains__, self.used),)
+
+    def title(self, column: str) -> str:
+        return self.display.get(column, column)
+
+    def level_title(self, column: str, level: str) -> str:
+        return self.display.get(f"{column}={level}", level)
+
+    def needed_for(self, columns: Iterable[str]) -> "Data":
+        """Just what it takes to read these columns, in the rows that `keep` leaves."""
+        tested = [condition.column for condition in self.keep]
+        names = self.behind([*columns, *(name for name in tested if name in self.derive)])
+        levels = {f"{name}={level}" for name in names for level in self.levels_of(name)}
+        compared = {*names, *(c.column for c in self.keep if c.bounds), EVERY_COLUMN}
+        wanted = {
+            **dict.fromkeys(("numeric", "categorical", "dates", "derive", "differs", "per"), names),
+            **dict.fromkeys(("measured", "allowed", "beyond_limit"), compared),
+            "missing_codes": {*compared, *tested},
+            "display": names | levels,
+        }
+        table = self.model_dump(exclude_defaults=True)
+        for setting in wanted.keys() & table.keys():
+            given = table[setting]
+            kept = [name for name in given if name in wanted[setting]]
+            table[setting] = {name: given[name] for name in kept} if type(given) is dict else kept
+        # A condition on a column with levels may name one of them.
+        table["categorical"] = {c: v for c, v in self.categorical.items() if c in {*names, *tested}}
+        return Data.model_validate(table)
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _is_supported(cls, missing: object) -> object:
+        if missing == "impute":
+            raise ValueError('"impute" is not supported: say "drop" or "refuse"')
+        return missing
+
+    def _has_levels(self, column: str) -> bool:
+        return column not in self.amounts and bool(self.levels_of(column))
+
+    @model_validator(mode="after")
+    def _derivations_agree(self) -> Self:
+        for name in self.derive.keys() & {*self.used}:
+            raise ValueError(
+                f"{name!r} is derived, so it cannot also be listed as read from a file"
+            )
+        for name in (c.column for c in self.keep if c.column in self.dates):
+            raise ValueError(
+                f"keep cannot test the date {name!r}. Derive a column such as recent = "
+                f"\"{written_name(name)} >= '2020-01-01'\", and keep one_of = true of that"
+            )
+        _ = self.eligibility
+        levels = {f"{name}={level}" for name in self.scope for level in self.levels_of(name)}
+        for name in (name for name in self.display if name not in self.scope):
+            if name not in levels:
+                raise ValueError(f"display: {unknown_column(name, [*self.scope, *levels])}")
+        return self
 
     @model_validator(mode="after")
     def _numbers_agree(self) -> Self:
         for setting, known in {
-            "measured": self.amounts,
-            "allowed": self.amounts,
+            "measured": (*self.amounts, *self.dates),
+            "allowed": (
+                name for name in (*self.amounts, *self.scope) if not self._has_levels(name)
+            ),
+            "per": (name for name, value in self.scope.items() if value.kind == "number"),
             "beyond_limit": (*self.amounts, EVERY_COLUMN),
         }.items():
             if unknown := set(getattr(self, setting)) - set(known):
@@ -193,11 +318,3 @@ class Model(Settings):
     layers: tuple[Annotated[int, Field(gt=0, le=4096)], ...] = Field((), max_length=20)
     augment: bool = True
     weights: str | None = Field(None, pattern=r"^.+\.safetensors$")
-
-
-def check_once(names: Iterable[str], message: str) -> None:
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise ValueError(message.format(name))
-        seen.add(name)

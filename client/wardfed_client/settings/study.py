@@ -1,28 +1,32 @@
 """The study file: what is trained, and how. Every hospital holds its own copy."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
+from wardfed_client.settings.analyses import Analysis
 from wardfed_client.settings.factory import factory_code
-from wardfed_client.settings.kinds import check_sections, kind_of
+from wardfed_client.settings.kinds import PLAN, check_sections, kind_of
+from wardfed_client.settings.plan import check_training, plan_data, with_columns
 from wardfed_client.settings.privacy import PRIVATE_ROUNDS, Privacy, check_privacy
-from wardfed_client.settings.sections import Data, Model
-from wardfed_common.config import Name, Settings, read_settings
+from wardfed_client.settings.sections import Caching, Data, Model
+from wardfed_common.config import Name, read_settings
 from wardfed_common.study import Agreement, Count, Training, Waiting
 
 # Only the central server's copy of these has any effect, and it may change during a study.
 _OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
 
 
-class Study(Settings):
+class Study(Caching):
     name: Name
     edition: Count = 1
     analyst: Name | None = None
     data: Data | None = None
     model: Model
+    analysis: tuple[Analysis, ...] = ()
     training: Training = Training()
     waiting: Waiting = Waiting()
     privacy: Privacy | None = None
@@ -30,6 +34,28 @@ class Study(Settings):
     @property
     def shares_noise(self) -> bool:
         return self.privacy is not None and kind_of(self.model.kind).shares_noise
+
+    @cached_property
+    def table(self) -> Data | None:
+        """`data`, and in a plan every column that a formula or a `keep` computes, by its text."""
+        return plan_data(self.data, self.analysis) if self.data and self.analysis else self.data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_model(cls, table: object) -> object:
+        if isinstance(table, dict) and table.get("analysis"):
+            if isinstance(table["analysis"], dict):
+                raise ValueError("head each analysis with [[analysis]], in double brackets")
+            return {"model": {"kind": PLAN}} | table
+        return table
+
+    @field_validator("analysis")
+    @classmethod
+    def _with_columns(
+        cls, plan: tuple[Analysis, ...], info: ValidationInfo
+    ) -> tuple[Analysis, ...]:
+        data = info.data.get("data")
+        return tuple(with_columns(each, data) for each in plan) if data else plan
 
     @model_validator(mode="before")
     @classmethod
@@ -43,7 +69,19 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.analysis and self.model != Model(kind=PLAN):
+            raise ValueError("a study has [model] or [[analysis]] tables, and not both")
+        if self.model.kind == PLAN and not self.analysis:
+            raise ValueError("a plan needs [[analysis]] tables, and no [model]")
         check_sections(self.data, self.model)
+        if self.analysis:
+            if self.privacy:
+                raise ValueError(
+                    f"[privacy] does not cover the analysis {self.analysis[0].name!r}, or any "
+                    "other [[analysis]]. It covers a study with one [model]"
+                )
+            check_training(self.training)
+            _ = self.table  # making it checks the plan
         if self.privacy:
             given = self.model_dump(include={"model", "training", "privacy"}, exclude_defaults=True)
             changed = {f"{title}.{key}" for title, section in given.items() for key in section}
@@ -76,6 +114,11 @@ def agreement_of(study: Study, path: Path) -> Agreement:
 def _flat(table: dict[str, object]) -> dict[str, bytes]:
     flat: dict[str, object] = {}
     for key, value in table.items():
+        if key == "analysis" and isinstance(value, list):
+            # Each by its name, so that a difference names it. Their order is the report's.
+            flat |= {f"analysis.{each['name']}": each for each in value}
+            flat |= {"the order of analyses": [each["name"] for each in value]} if value else {}
+            continue
         inner = value if isinstance(value, dict) else {"": value}
         flat |= {f"{key}.{name}".rstrip("."): each for name, each in inner.items()}
     return {key: json.dumps(value).encode() for key, value in flat.items() if key not in _OPERATORS}

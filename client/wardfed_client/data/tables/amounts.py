@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.data.tables.cells import BEYOND_LIMIT, as_stored, read_numbers, unreadable
 from wardfed_client.data.tables.codes import missing_codes
+from wardfed_client.data.tables.dates import as_date, placeholder_dates
 from wardfed_client.data.tables.files import Table
 from wardfed_client.data.tables.footers import summing_row
 from wardfed_client.data.tables.placeholders import placeholders
@@ -91,7 +92,8 @@ def check_allowed(table: Table, columns: Mapping[str, Vector], data: Data) -> No
         values = columns[name]
         wrong = (values < as_stored(table, name, low)) | (values > as_stored(table, name, high))
         if wrong.any():
-            problem = f"is outside data.allowed, {low:.15g} to {high:.15g}"
+            span = f"{low:.15g} to {high:.15g}"
+            problem = "is outside data.allowed" + ("" if name in data.dates else f", {span}")
             remedy = "Correct it or its unit, or list it under missing_codes in a columns file"
             raise unreadable(table, name, wrong, problem, remedy)
 
@@ -107,10 +109,12 @@ def placeholder_doubt(
 ) -> tuple[NDArray[np.bool_], WardfedError] | None:
     """The rows that hold a placeholder, and what to say of them."""
     settled = [*data.measured.get(column, ()), *table.own.measured.get(column, ())]
-    settled += [0.0] * (column == data.time)  # some follow-up ends on its first day
-    if not (found := placeholders(values, [as_stored(table, column, each) for each in settled])):
+    if any(column in (use.time, use.start) for use in data.uses):
+        settled.append(0.0)  # some follow-up ends on its first day
+    find = placeholder_dates if column in data.dates else placeholders
+    if not (found := find(values, [as_stored(table, column, each) for each in settled])):
         return None
-    missing, measured = settling_lines(table, column, found)
+    missing, measured = settling_lines(table, column, found, column in data.dates)
     remedy = (
         f"If it stands for a missing value, add {missing}. If it is a measurement, add "
         f"{measured}. The line goes under [data] in the study, or in this hospital's columns file"
@@ -119,8 +123,12 @@ def placeholder_doubt(
     return (rows := np.isin(values, found)), unreadable(table, column, rows, problem, remedy)
 
 
-def settling_lines(table: Table, column: str, values: Sequence[float]) -> tuple[str, str]:
+def settling_lines(
+    table: Table, column: str, values: Sequence[float], is_date: bool = False
+) -> tuple[str, str]:
     stored = np.array(values, np.float32 if table.cells[column].dtype == pl.Float32 else float)
     listed = ", ".join(str(value).removesuffix(".0") for value in stored)
+    if is_date:
+        listed = ", ".join(f'"{as_date(days)}"' for days in values[:8])
     setting = f"{{ {toml_key(column)} = [{listed}] }}"
     return f"missing_codes = {setting}", f"measured = {setting}"

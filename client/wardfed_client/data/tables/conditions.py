@@ -31,10 +31,11 @@ def failing_rows(
     """The rows that fail a condition, and for each column those that have no value to test."""
     failed = np.zeros(len(table.rows), dtype=bool)
     undecided: dict[str, NDArray[np.bool_]] = {}
-    compared = {c.column: _amounts(table, c.column, data) for c in data.keep if c.bounds}
+    conditions = [condition for condition in data.keep if condition.column not in data.derive]
+    compared = {c.column: _amounts(table, c.column, data) for c in conditions if c.bounds}
     # A row counts towards a column's placeholders unless some other test leaves it out.
     aside = {column: failed.copy() for column in compared}
-    for condition in data.keep:
+    for condition in conditions:
         column = condition.column
         for test, bound in condition.tests.items():
             if isinstance(bound, tuple):
@@ -76,5 +77,5 @@ def _amounts(table: Table, column: str, data: Data) -> Vector:
             f"data.keep compares {column!r} with a number, and the columns file gives it other "
             "codes: write the study's codes in the file, or agree on one_of in the study"
         )
-    beside = [name for name in data.used if name not in data.levels]
+    beside = [name for name in data.used if name in data.amounts]
     return read_amounts(table, [column], data, beside)[column]

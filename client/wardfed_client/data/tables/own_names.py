@@ -1,5 +1,6 @@
 """A hospital's columns file: how its own table differs from the study's wording."""
 
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,8 @@ from pydantic import Field, field_validator
 from wardfed_client.settings.sections import EVERY_COLUMN, Codes, Data, Numbers, folded
 from wardfed_common.config import Settings, read_settings
 from wardfed_common.errors import WardfedError
+
+Order = Literal["dmy", "mdy", "ymd"]
 
 
 class OwnNames(Settings):
@@ -22,12 +25,23 @@ class OwnNames(Settings):
     patient: str | None = None
     """As `data.patient`, where the study does not say."""
     decimal: Literal[".", ","] | None = None
+    date_order: dict[str, Order] = Field(default_factory=dict)
+    """By column, or for `EVERY_COLUMN`."""
+    date_origin: date | None = None
+    """Day 0, where dates are numbers."""
+    latest_year: int | None = Field(None, ge=1900, le=2098)
+    """That a year of two digits can stand for."""
     leading_zeros: Literal["keep", "ignore"] | None = None
     encoding: str | None = None
     row_names: bool | None = None
     short_rows: Literal["refuse", "pad"] = "refuse"
     sheet: str | None = None
     hidden_rows: Literal["use", "skip"] | None = None
+
+    @field_validator("date_order", mode="before")
+    @classmethod
+    def _by_column(cls, order: object) -> object:
+        return order if isinstance(order, dict) else {EVERY_COLUMN: order}
 
     @field_validator("encoding")
     @classmethod
@@ -47,7 +61,7 @@ def read_own_names(path: Path | None, data: Data) -> OwnNames:
     known = (*(condition.column for condition in data.keep), *data.used, EVERY_COLUMN)
     known += (data.file, *filter(None, [data.patient]))
     spelling = {folded(column): column for column in known}
-    for column in (*own.names, *own.levels, *own.missing_codes, *own.measured):
+    for column in (*own.names, *own.levels, *own.missing_codes, *own.measured, *own.date_order):
         if folded(column) not in spelling:
             raise WardfedError(
                 f"{path}: the study has no column {column!r}. The study's name goes on the left "
@@ -62,6 +76,6 @@ def read_own_names(path: Path | None, data: Data) -> OwnNames:
     return own.model_copy(
         update={
             part: {spelling[folded(column)]: value for column, value in getattr(own, part).items()}
-            for part in ("names", "levels", "missing_codes", "measured")
+            for part in ("names", "levels", "missing_codes", "measured", "date_order")
         }
     )

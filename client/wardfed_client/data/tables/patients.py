@@ -37,6 +37,11 @@ def patient_place(header: Sequence[str], taken: Collection[str] = ()) -> int | N
     return next(places, None)
 
 
+def canonical(values: Vector) -> Vector:
+    """With one pattern of bits for 0 and −0, and one for every NaN."""
+    return np.where(np.isnan(values), np.nan, values + 0.0)
+
+
 def patient_hashes(identifiers: pl.Series, columns: Mapping[str, Vector]) -> Hashes:
     """Of each folded identifier. A row that has none is known by its values."""
     if identifiers.dtype == pl.Binary:
@@ -48,7 +53,7 @@ def patient_hashes(identifiers: pl.Series, columns: Mapping[str, Vector]) -> Has
     codes = codes.replace(odd, pl.Series([*map(folded_code, odd)], dtype=pl.String))
     texts, copies = codes.cast(pl.Binary).to_list(), Counter[bytes]()
     nameless = codes.is_in([*map(folded_code, (*ALWAYS_MISSING, "?", "-"))]).to_numpy()
-    values = np.column_stack([columns[name][nameless] + 0.0 for name in sorted(columns)])
+    values = np.column_stack([canonical(columns[name][nameless]) for name in sorted(columns)])
     for index, row in zip(np.flatnonzero(nameless), map(np.ndarray.tobytes, values), strict=True):
         copies[row] += 1
         texts[index] = b"\0%b%d" % (row, copies[row])

@@ -1,6 +1,6 @@
 """A hospital's eligible rows: read, kept by the study's conditions, and complete."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,19 +17,26 @@ from wardfed_client.data.tables.amounts import (
     read_amounts,
 )
 from wardfed_client.data.tables.conditions import failing_rows
+from wardfed_client.data.tables.dates import read_dates
 from wardfed_client.data.tables.files import Table, read_table
 from wardfed_client.data.tables.headers import places_in
 from wardfed_client.data.tables.levels import read_levels, unknown_level
 from wardfed_client.data.tables.own_names import OwnNames, read_own_names
 from wardfed_client.data.tables.patients import Hashes, doubt_about, patient_hashes, patient_place
+from wardfed_client.data.tables.uses import Columns as Columns
+from wardfed_client.data.tables.uses import Mask as Mask
+from wardfed_client.data.tables.uses import (
+    check_uses,
+    defined,
+    eligibility,
+    open_gaps,
+    undefined,
+    with_derived,
+)
 from wardfed_client.settings.sections import Data, folded
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
-
-Mask = NDArray[np.bool_]
-Columns = Mapping[str, Vector]
-"""Numbers, or for a column with levels the place of each row's level in the study's list."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Rows:
     """For a missing value."""
     patients: Hashes | None = None
     """Equal for the rows of one patient. None where no column identifies them."""
+    derived: frozenset[str] = frozenset()
+    """Their last digits may differ between processors, so no row's key rests on them."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -57,7 +66,8 @@ class Rows:
 
 
 def no_rows(data: Data) -> Rows:
-    return Rows(dict.fromkeys(data.used, np.zeros(0)), np.zeros(len(data.used)))
+    columns = dict.fromkeys((*data.used, *data.derive), np.zeros(0))
+    return Rows(columns, np.zeros(len(data.used)), derived=frozenset(data.derive))
 
 
 def read_rows(
@@ -68,44 +78,60 @@ def read_rows(
     counts: bool = False,
     training: bool = False,
     private: bool = False,
+    complete: bool = True,
 ) -> Rows:
     """Only for `training` must the file have the column that `data.patient` names.
 
     With `counts` the label must be a count. If `private`, no patient's cell changes how another's
-    is read.
+    is read. Unless they must be `complete`, rows that lack a value stay, with NaN.
     """
     own = read_own_names(columns_file, data)
-    names = (*data.used, *(condition.column for condition in data.keep))
+    names = (*data.used, *(c.column for c in data.keep if c.column not in data.derive))
     patient = own.patient if data.patient is None else own.names.get(data.patient, data.patient)
     taken = [own.names.get(name, name) for name in data.used]
     finder = partial(_patient_place, path, patient, taken, training)
     whole = _open(path, names, data, own, private, finder)
     failed, undecided = failing_rows(whole, data)
     table = whole.only(~failed)
-    columns = _values(table, data.used, data)
-    amounts = {name: values for name, values in columns.items() if name not in data.levels}
-    check_sums(whole, table, amounts)
-    check_allowed(table, amounts, data)
-    for name, values in amounts.items():
+    columns: Columns = _values(table, data.used, data, complete)
+    check_sums(whole, table, {name: columns[name] for name in columns if name in data.amounts})
+    measured = {name: values for name, values in columns.items() if name not in data.levels}
+    check_allowed(table, measured, data)
+    for name, values in measured.items():
         check_measured(table, name, values, data)
-    _check_outcome(table, columns, data, counts)
-    gaps = {column: np.isnan(values) for column, values in columns.items()}
-    missing = np.array([np.count_nonzero(gap) for gap in gaps.values()], dtype=float)
+    columns = with_derived(table, columns, data, [*data.derive])
+    undecided = {column: gap[~failed] for column, gap in undecided.items()}
+    if data.eligibility:
+        passes = eligibility(table, columns, data)
+        behind = (source for name in data.eligibility.columns for source in data.sources(name))
+        for name in behind:
+            undecided[name] = undecided.get(name, False) | np.isnan(passes)
+        failed[~failed], table = passes == 0, table.only(passes != 0)
+        columns = {name: values[passes != 0] for name, values in columns.items()}
+        undecided = {name: gap[passes != 0] for name, gap in undecided.items()}
+    uses = [replace(use, count=data.label) if counts else use for use in data.uses]
+    check_uses(table, columns, data, uses)
+    missing = np.array([np.count_nonzero(np.isnan(columns[name])) for name in data.used], float)
+    gaps = open_gaps(columns, data) if complete or data.missing == "refuse" else {}
     for column, gap in undecided.items():
-        gaps[column] = gaps.get(column, False) | gap[~failed]
-    incomplete = np.logical_or.reduce([*gaps.values()])
-    complete = pl.Series(~incomplete)
-    if incomplete.any():  # Polars reuses the memory of the parse, where NumPy would ask for more
-        columns = {name: pl.Series(v).filter(complete).to_numpy() for name, v in columns.items()}
-    rows = Rows(columns, missing, int(failed.sum()), int(incomplete.sum()))
-    if rows.dropped and data.missing == "refuse":
+        gaps[column] = gaps.get(column, False) | gap
+    incomplete = np.logical_or.reduce([np.zeros(len(table.rows), bool), *gaps.values()])
+    if incomplete.any() and data.missing == "refuse":
         index = int(incomplete.argmax())
         raise table.fault(
             next(column for column, gap in gaps.items() if gap[index]),
             index,
-            f"the value is missing, and {rows.dropped:,} of {len(incomplete):,} rows lack one. "
+            f"the value is missing, and {incomplete.sum():,} of {len(incomplete):,} rows lack one. "
             'Complete them, or agree on missing = "drop" under [data] in the study',
         )
+    columns = defined(columns, data)
+    for name in (name for use in uses for name in use.columns if complete and name in data.derive):
+        incomplete |= np.isnan(columns[name])
+    stays = pl.Series(~incomplete)
+    if incomplete.any():  # Polars reuses the memory of the parse, where NumPy would ask for more
+        columns = {name: pl.Series(v).filter(stays).to_numpy() for name, v in columns.items()}
+    lost = int(failed.sum()), int(incomplete.sum())
+    rows = Rows(columns, missing, *lost, derived=frozenset(data.derive))
     if not len(failed):
         raise WardfedError(f"{table.path} has a header and no rows")
     left_out = f"{rows.excluded:,} fail data.keep and {rows.dropped:,} lack a value"
@@ -117,19 +143,27 @@ def read_rows(
         log.info("using %s rows; of the others, %s", f"{len(rows):,}", left_out)
     if table.identifiers is None:
         return rows
-    identifiers = table.identifiers.filter(complete)
-    patients = patient_hashes(identifiers, rows.columns)
+    identifiers = table.identifiers.filter(stays)
+    listed = {name: columns[name] for name in data.used}
+    patients = patient_hashes(identifiers, listed)
     if patient is None:
-        if doubt := doubt_about(identifiers.name, patients, rows.columns.values()):
+        if doubt := doubt_about(identifiers.name, patients, listed.values()):
             raise WardfedError(f"{table.path}: {doubt}")
         log.info("the column %r is taken to identify patients", identifiers.name)
     return replace(rows, patients=patients)
 
 
-def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
-    """What a prediction needs, for every row of the file, with NaN where it is missing."""
+def read_features(
+    path: Path, data: Data, columns_file: Path | None, names: Sequence[str] | None = None
+) -> Columns:
+    """What a prediction needs, for every row of the file, with NaN where it is missing.
+
+    `names` are listed or derived columns. Without them, the features and any exposure are read.
+    """
     own = read_own_names(columns_file, data)
-    names = (*data.features, *filter(None, [data.exposure]))
+    wanted = (*data.features, *filter(None, [data.exposure])) if names is None else names
+    # A model with no terms still needs to know how many rows there are.
+    names = [*filter(data.behind(wanted).__contains__, data.used)] or data.used
     table = _open(path, names, data, own)
     columns = _values(table, names, data)
     check_allowed(table, columns, data)
@@ -137,14 +171,18 @@ def read_features(path: Path, data: Data, columns_file: Path | None) -> Columns:
         if doubt := placeholder_doubt(table, name, columns[name], data):
             log.warning("%s. Until then, such a row gets no prediction", doubt[1])
             columns[name] = np.where(doubt[0], np.nan, columns[name])
-    if data.exposure and (negative := columns[data.exposure] < 0).any():
+    if data.exposure and (negative := columns.get(data.exposure, np.zeros(0)) < 0).any():
         raise table.fault(data.exposure, int(negative.argmax()), "an exposure cannot be negative")
     if len(gaps := np.flatnonzero(np.diff(table.rows) > 1)):
         log.warning(
             "%s: empty rows get no line, so from row %d on the predictions do not line up with it",
             *(table.path, table.rows[gaps[0]] + 1),
         )
-    return columns
+    known = with_derived(table, columns, data, wanted)
+    for name in (name for name in wanted if name in data.derive):
+        if fault := undefined(table, known, data, name, np.ones(len(table.rows), bool)):
+            log.warning("%s. Such a row gets no prediction", fault)
+    return defined({name: known[name] for name in wanted or names}, data)
 
 
 def _patient_place(
@@ -174,34 +212,19 @@ def _open(
     return read_table(path, wanted, listed, own=own, private=private, patient=patient)
 
 
-def _values(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
-    numbers = read_amounts(table, [name for name in names if name not in data.levels], data)
+def _values(
+    table: Table, names: Sequence[str], data: Data, complete: bool = True
+) -> dict[str, Vector]:
+    dates = read_dates(table, [name for name in names if name in data.dates], data)
+    numbers = read_amounts(table, [n for n in names if n not in (*data.levels, *dates)], data)
+    numbers |= dates
     columns = {n: numbers[n] if n in numbers else read_levels(table, n, data) for n in names}
     for name in (name for name in names if name not in numbers):
         if (unknown := np.isinf(columns[name])).any():
-            if data.missing == "drop":  # a row that is dropped anyway needs no level
+            # A row that is dropped anyway needs no level.
+            if data.missing == "drop" and complete and not data.derive:
                 unknown &= ~np.logical_or.reduce([np.isnan(v) for v in columns.values()])
             if unknown.any():
                 raise unknown_level(table, name, data, unknown)
             columns[name] = np.where(np.isinf(columns[name]), 0.0, columns[name])
     return columns
-
-
-def _check_outcome(table: Table, columns: Columns, data: Data, counts: bool) -> None:
-    faults: list[tuple[str, Mask, str]] = []
-    if counts:
-        label = columns[data.label]
-        faults.append((data.label, (label < 0) | (label % 1 > 0), "a whole number, 0 or more"))
-    if data.exposure:
-        faults.append((data.exposure, columns[data.exposure] <= 0, "above 0"))
-    if data.time:
-        faults.append((data.time, columns[data.time] < 0, "0 or more"))
-    for column, wrong, rule in faults:
-        if wrong.any():
-            index = int(wrong.argmax())
-            raise table.fault(
-                column,
-                index,
-                f"{columns[column][index]:g} must be {rule} for this model. Correct it, or "
-                "leave such rows out with data.keep in the study",
-            )

@@ -1,0 +1,253 @@
+"""Turns columns of dates, as hospitals write them, into days since 1970. Times are left off."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, timedelta
+from math import floor, inf, nan
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from wardfed_client.data.tables.cells import unreadable
+from wardfed_client.data.tables.codes import missing_codes
+from wardfed_client.data.tables.files import Table
+from wardfed_client.settings.sections import EVERY_COLUMN, Data
+from wardfed_client.settings.spelling import exact_code, folded
+from wardfed_client.settings.values import EPOCH, days_of
+from wardfed_common.config import toml_key
+from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.errors import WardfedError
+
+_TIME = (
+    r"(?i)(\d)(t|[\s:,]+)\d\d?:\d\d(:\d\d([.,]\d+)?)?\s*([ap]\.?m\.?)?"
+    r"\s*(z|[a-z]{3,4})?\s*([+-]\d\d(:?\d\d)?)?\s*$"
+)
+_PACKED_TIME = r"^\s*(\d{8})T?\d{4}(\d\d(\.\d+)?)?(Z|[+-]\d{4})?\s*$"
+_FRACTION = r"^\s*(-?\d+)[.,]\d+\s*$"
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_FIELDS = re.compile(r"([0-9]+)(?:st|nd|rd|th)?|([^\W\d_]+)")
+_SHAPE = re.compile(r"\w+([-/., ]{1,2}\w+){0,2}\.?")
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december",
+    "januar februar märz april mai juni juli august september oktober november dezember",
+    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
+    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
+)
+_MONTHS = {
+    name[:length]: str(number)
+    for names in _MONTH_NAMES
+    for number, name in enumerate(names.split(), 1)
+    for length in (3, 4, None)
+    if name[:length] != "jui"
+}
+
+_SHEET_ORIGIN = date(1899, 12, 30)
+# Counted from 1960 or 1970, as statistics programs do, these would all be after 2040.
+_SHEET_DAYS = range(30_000, 73_000)
+_ZEROS = ("1899-12-30", "1899-12-31", "1900-01-01", "1901-01-01", "1904-01-01", "1960-01-01")
+_ZERO_DAYS = [0.0, *filter(None, map(days_of, _ZEROS))]
+_EARLIEST, _LATEST = (date(1850, 1, 1) - EPOCH).days, (date(2098, 12, 31) - EPOCH).days
+_WIDEST = 90 * 365  # days: two-digit years further apart may be in either century
+_WORDS = {"dmy": "day", "mdy": "month", "ymd": "year"}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    readings: Mapping[str, float]
+    """Its days in each order of day, month and year that makes a date, or under "" in any."""
+    serial: int | None = None
+    is_short: bool = False
+    """Its year has two digits."""
+
+
+@dataclass(frozen=True)
+class _Column:
+    table: Table
+    name: str
+    cells: Sequence[_Cell]
+    """The distinct ones."""
+    places: NDArray[np.intp]
+
+    def fault(self, wrong: Sequence[bool], problem: str, remedy: str) -> WardfedError:
+        return unreadable(self.table, self.name, np.take(wrong, self.places), problem, remedy)
+
+    def needing(self, order: str) -> list[bool]:
+        """The cells that are dates with the day first, or the month, and not the other way."""
+        return [cell.readings.keys() & {"dmy", "mdy"} == {order} for cell in self.cells]
+
+
+def read_dates(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
+    """One column may settle how another is written."""
+    columns = [_column(table, name, data) for name in names]
+    return {each.name: _days(each, columns, data).take(each.places) for each in columns}
+
+
+def as_date(days: float) -> str:
+    return str(EPOCH + timedelta(days))
+
+
+def placeholder_dates(days: Vector, settled: Sequence[float]) -> list[float]:
+    """Those in no patient's life, and a program's day zero if it is a heap or far from the rest."""
+    distinct, counts = np.unique(
+        days[~np.isnan(days) & ~np.isin(days, settled)], return_counts=True
+    )
+    is_impossible, is_zero = (
+        (distinct < _EARLIEST) | (distinct > _LATEST),
+        np.isin(distinct, _ZERO_DAYS),
+    )
+    rest = ~is_impossible & ~is_zero
+    is_apart = distinct < distinct[rest].min(initial=inf) - 5 * 365
+    is_heap = counts > 2 * counts[rest].max(initial=0) + 1
+    return [*distinct[is_impossible | (is_zero & (is_apart | is_heap))]]
+
+
+def _column(table: Table, name: str, data: Data) -> _Column:
+    texts = table.text(name).fill_null("")
+    for ending in (_TIME, _PACKED_TIME, _FRACTION):
+        texts = texts.str.replace(ending, "${1}")
+    distinct = texts.unique().sort()
+    places = texts.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.intp)
+    missing, latest = missing_codes(name, data, table.own), table.own.latest_year
+    cells = [
+        _Cell({"": nan})
+        if exact_code(text) in missing
+        else _cell(text, latest or date.today().year)
+        for text in distinct
+    ]
+    return _Column(table, name, cells, places)
+
+
+def _cell(text: str, latest_year: int) -> _Cell:
+    text = _WEEKDAY.sub("", folded(text).strip("\"'").replace("−", "-").replace("–", "-"))
+    if re.fullmatch(r"-?[0-9]{1,5}", text):
+        return _Cell({}, int(text))
+    if len(text) > 40 or not _SHAPE.fullmatch(text):
+        return _Cell({})
+    readings, is_short = {}, False
+    for order, year, month, day in _layouts(text):
+        with suppress(ValueError):
+            if len(year) in (2, 4) and max(len(month), len(day)) <= 2:
+                full = (
+                    int(year) if len(year) == 4 else latest_year - (latest_year - int(year)) % 100
+                )
+                readings[order] = float((date(full, int(month), int(day)) - EPOCH).days)
+                is_short = len(year) == 2
+    return _Cell(readings, None, is_short)
+
+
+def _layouts(text: str) -> Iterator[tuple[str, str, str, str]]:
+    """Each order that the cell may be in, with its year, month and day."""
+    fields = [number or word for number, word in _FIELDS.findall(text)]
+    if len(fields) == 1 and len(text) == 8:
+        is_year_last = text[4:6] in ("19", "20")  # which is no month
+        cuts = (2, 4) if is_year_last else (4, 6)
+        fields = [text[: cuts[0]], text[cuts[0] : cuts[1]], text[cuts[1] :]]
+    if len(fields) != 3:
+        return
+    a, b, c = fields
+    if len(a) == 4 and a.isdigit():
+        yield "", a, _MONTHS.get(b, b), c
+    elif a in _MONTHS:
+        yield "", c, _MONTHS[a], b
+    elif b in _MONTHS:
+        yield "", c, _MONTHS[b], a
+        yield "ymd", a, _MONTHS[b], c
+    else:
+        yield from (("dmy", c, b, a), ("mdy", c, a, b), ("ymd", a, b, c))
+
+
+def _days(column: _Column, columns: Sequence[_Column], data: Data) -> Vector:
+    own, cells = column.table.own, column.cells
+    given = own.date_order.get(column.name) or own.date_order.get(EVERY_COLUMN)
+    order = given or _order(column, columns)
+    days = np.array([cell.readings.get(order, cell.readings.get("", inf)) for cell in cells])
+    if not given:
+        _check_year_last(column, days)
+    if any(is_serial := [cell.serial is not None for cell in cells]):
+        serials = np.array([cell.serial for cell in cells if cell.serial is not None])
+        days[is_serial] = serials + (_origin(column, columns) - EPOCH).days
+    if np.isinf(days).any():
+        first = f" with the {_WORDS[given]} first, as date_order says" if given else ""
+        remedy = (
+            "Correct it or, if it means that the date is missing, list it under missing_codes, "
+            "in the study or in this hospital's columns file"
+        )
+        raise column.fault([*np.isinf(days)], f"is not a date{first}", remedy)
+    coded = [*map(days_of, missing_codes(column.name, data, own))]
+    days[np.isin(days, [each for each in coded if each is not None])] = nan
+    _check_swapped(column, days)
+    is_short = np.array([cell.is_short for cell in cells], bool) & ~np.isnan(days)
+    if not own.latest_year and is_short.any() and np.ptp(days[is_short]) > _WIDEST:
+        remedy = "Give the file's last year, such as latest_year = 2015, in a columns file"
+        raise column.fault([*is_short], "is among dates that may be in either century", remedy)
+    return days
+
+
+def _order(column: _Column, columns: Sequence[_Column]) -> str:
+    """The one that the file's cells show. A hospital's country does not settle it."""
+    if not any(cell.readings.keys() & {"dmy", "mdy"} for cell in column.cells):
+        return "dmy"
+    others = [each for each in columns if each.name not in column.table.own.date_order]
+    shown = {o: each for o in ("dmy", "mdy") for each in [*others, column] if any(each.needing(o))}
+    if len(shown) > 1:
+        ours = "mdy" if shown["mdy"] is column else "dmy" if shown["dmy"] is column else "mdy"
+        theirs = "dmy" if ours == "mdy" else "mdy"
+        here, there = shown[ours], shown[theirs]
+        row = column.table.rows[np.take(there.needing(theirs), there.places).argmax()]
+        where = f"row {row} of {column.table.names[there.name]!r}"
+        problem = f"has the {_WORDS[ours]} first, and {where} has the {_WORDS[theirs]} first"
+        remedy = "Write them all one way, best as 2020-12-31"
+        if here is not there:
+            each = f'{toml_key(here.name)} = "{ours}", {toml_key(there.name)} = "{theirs}"'
+            remedy = f"If that is right, say date_order = {{ {each} }} in a columns file"
+        raise here.fault(here.needing(ours), problem, remedy)
+    unclear = [cell.readings.get("dmy") != cell.readings.get("mdy") for cell in column.cells]
+    if not shown and any(unclear):
+        problem = "may have the day or the month first, and no date in the file shows which"
+        remedy = 'Say date_order = "dmy" or date_order = "mdy" in a columns file'
+        raise column.fault(unclear, problem, remedy)
+    return next(iter(shown), "dmy")
+
+
+def _check_year_last(column: _Column, days: Vector) -> None:
+    """20/12/31 is also a date with the year first. Taken wrongly, dates scatter over decades."""
+    is_short = [cell.is_short for cell in column.cells]
+    other = np.array([cell.readings.get("ymd", inf) for cell in column.cells])[is_short]
+    if len(other) and np.isfinite(other).all():
+        taken = days[is_short]
+        if np.isinf(taken).any() or 2 * np.ptp(other) < np.ptp(taken):
+            remedy = 'Say date_order = "ymd", "dmy" or "mdy" in a columns file'
+            raise column.fault(is_short, "may have the year first", remedy)
+
+
+def _check_swapped(column: _Column, days: Vector) -> None:
+    """A spreadsheet that expects the other order converts the dates that it can, and wrongly."""
+    typed = [len(c.readings.keys() & {"dmy", "mdy"}) for c in column.cells]
+    is_converted = ~np.isnan(days) & (np.array(typed, int) == 0)
+    if 1 in typed and 2 not in typed:
+        dates = [EPOCH + timedelta(floor(each)) for each in days[is_converted]]
+        if sum(d.day != d.month for d in dates) >= 3 and all(d.day <= 12 for d in dates):
+            problem = "may have had its day and month swapped by a spreadsheet"
+            cause = "Only the dates up to the 12th were converted. Export them again as 2020-12-31"
+            raise column.fault([*is_converted], problem, cause)
+
+
+def _origin(column: _Column, columns: Sequence[_Column]) -> date:
+    if origin := column.table.own.date_origin:
+        return origin
+    is_sheet = any(
+        cell.serial in _SHEET_DAYS for each in columns for cell in each.cells if cell.serial
+    )
+    # A short number may be a year, or a code for a missing date.
+    unclear = [c.serial is not None and (c.serial < 10_000 or not is_sheet) for c in column.cells]
+    if any(unclear):
+        remedy = (
+            'If it counts days, say from when in a columns file: date_origin = "1899-12-30" for '
+            'Excel, "1960-01-01" for SAS and Stata, or "1970-01-01" for R. If it means that the '
+            "date is missing, list it under missing_codes"
+        )
+        raise column.fault(unclear, "is a number, and may not be a date", remedy)
+    return _SHEET_ORIGIN

@@ -1,0 +1,159 @@
+"""Reads a formula, and checks it against the study's columns and the kind of analysis."""
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from math import inf
+
+from wardfed_client.settings.expressions import check_depth, column_of
+from wardfed_client.settings.formula import Formula, Variable
+from wardfed_client.settings.syntax import Node, Refusal, parse
+from wardfed_client.settings.terms import expand
+from wardfed_client.settings.values import Scope, arguments, items, number_in
+
+HOSPITAL = "hospital"
+SURVIVAL = ("cox", "kaplan_meier")
+
+_USUAL_KNOTS, _MOST_KNOTS = 5, 20
+_SPECIALS = ("offset", "strata")
+_HAS_LEVELS = "List it under data.categorical, or compare it, as in x == 1"
+_IS_NUMBER = "List it under data.numeric"
+
+
+@dataclass
+class _Reading:
+    scope: Scope
+    kind: str
+    computed: dict[str, None] = field(default_factory=dict)
+    has_levels: dict[str, bool] = field(default_factory=dict)
+    variables: dict[Variable | str, tuple[int, Node]] = field(default_factory=dict)
+    """Each with its number and its first mention. An offset, strata or hospital is its text."""
+
+    def column(self, node: Node, role: str, has_levels: bool | None = None) -> str:
+        value = column_of(node, self.scope)
+        if value.kind == "date":
+            raise Refusal(node.at, f"{value.described}. Subtract another date from it, for days")
+        if has_levels is not None and has_levels != bool(value.levels):
+            need = f"levels. {_HAS_LEVELS}" if has_levels else f"a number. {_IS_NUMBER}"
+            raise Refusal(node.at, f"{value.described}, and {role} needs {need}")
+        if not value.columns:
+            raise Refusal(node.at, "this names no column")
+        if value.operation != "column":
+            if self.scope.get(value.text, value) != value:
+                raise Refusal(node.at, f"another column is called {value.text!r}: rename that one")
+            self.computed[value.text] = None
+        self.has_levels[value.text] = bool(value.levels)
+        return value.text
+
+    def is_hospital(self, node: Node) -> bool:
+        if node.is_call("factor", "as.factor") and len(node.parts) == 1:
+            node = node.parts[0]
+        return node == Node("name", HOSPITAL) and HOSPITAL not in self.scope
+
+    def number_of(self, node: Node) -> int:
+        check_depth(node)
+        variable: Variable | str
+        if self.is_hospital(node):
+            variable = HOSPITAL
+        elif node.is_call(*_SPECIALS):
+            variable = str(node)
+        elif self.kind == "kaplan_meier":
+            variable = Variable(self.column(node, "a group of curves", True))
+        elif node.is_call("rcs"):
+            variable = Variable(self.column(node.parts[0], "a spline", False), _knots(node))
+        else:
+            variable = Variable(self.column(node, "a term"))
+        return self.variables.setdefault(variable, (len(self.variables), node))[0]
+
+    def outcome(self, node: Node) -> Formula:
+        if node.is_call("Surv") != (self.kind in SURVIVAL):
+            if self.kind in SURVIVAL:
+                raise Refusal(node.at, f"the outcome of {self.kind} is Surv(time, event)")
+            raise Refusal(node.at, 'Surv() goes with kind = "cox" or "kaplan_meier"')
+        if self.kind not in SURVIVAL:
+            return Formula(self.column(node, f"a {self.kind} outcome", self.kind == "logistic"), ())
+        given = arguments(node, "time time2 event" if len(node.parts) > 2 else "time event")
+        *start, time = (
+            self.column(given[name], "follow-up", False)
+            for name in ("time", "time2")
+            if name in given
+        )
+        if time in start:
+            raise Refusal(node.at, "follow-up needs a start and a stop that differ")
+        return Formula(
+            self.column(given["event"], "an event", True), (), time, min(start, default=None)
+        )
+
+    def with_specials(self, formula: Formula, nodes: list[Node]) -> Formula:
+        offsets, strata = [], []
+        for node in nodes:
+            if node.is_call("strata"):
+                if self.kind != "cox":
+                    raise Refusal(node.at, 'strata() goes with kind = "cox"')
+                listed = (part for part in node.parts if not self.is_hospital(part))
+                strata += [self.column(part, "a stratum", True) for part in listed]
+            elif self.kind == "kaplan_meier":
+                raise Refusal(node.at, "curves are drawn for ~ 1, or by columns with levels")
+            elif node.is_call("offset"):
+                offsets.append(arguments(node, "x")["x"])
+            elif self.kind == "cox":
+                raise Refusal(node.at, "a cox model is stratified by hospital: leave it out")
+            else:
+                formula = replace(formula, hospital_intercepts=True)
+        if offsets:
+            total = offsets[0]
+            for node in offsets[1:]:
+                total = Node("sign", "+", node.at, (total, _as_operand(node)))
+            formula = replace(formula, offset=self.column(total, "an offset", False))
+        return replace(formula, strata=(*dict.fromkeys(strata),))
+
+
+def read_formula(text: str, kind: str, scope: Scope) -> Formula:
+    """Raises a `Refusal`."""
+    if not (tree := parse(text)).is_sign("~"):
+        raise Refusal(0, "a formula is an outcome, then ~, and then its terms")
+    reading = _Reading(scope, kind)
+    formula = reading.outcome(tree.parts[0])
+    terms = expand(tree.parts[1], reading.number_of)
+    variables, nodes = [*reading.variables], [node for _, node in reading.variables.values()]
+    specials = [nodes[n] for term in terms for n in term if isinstance(variables[n], str)]
+    formula, known, products = reading.with_specials(formula, specials), {*terms}, []
+    for term in terms:
+        product = []
+        for n in sorted(term):
+            if isinstance(variable := variables[n], str):
+                if len(term) > 1:
+                    raise Refusal(nodes[n].at, f"{variable} cannot be part of an interaction")
+                continue
+            if variable.column == formula.outcome:
+                raise Refusal(nodes[n].at, f"{variable.column!r} is the outcome")
+            if variable.column in formula.strata and len(term) == 1:
+                raise Refusal(nodes[n].at, f"{variable.column!r} is in strata(), so has no effect")
+            # R would then give every level a coefficient, and none would be the reference.
+            if reading.has_levels[variable.column] and len(term) > 1 and term - {n} not in known:
+                rest = ":".join(str(nodes[other]) for other in sorted(term - {n}))
+                raise Refusal(nodes[n].at, f"its interaction needs the term {rest} too: write a*b")
+            product.append(variable)
+        products += [(*product,)] if product else []
+    if kind == "cox" and not products:
+        raise Refusal(tree.at, "a cox model needs a term")
+    formula = replace(formula, terms=(*products,))
+    return replace(formula, computed=(*(c for c in formula.columns if c in reading.computed),))
+
+
+def _as_operand(node: Node) -> Node:
+    """So that the text of a sum reads back as the same tree."""
+    is_bare = node.kind != "sign" or node.is_sign(*"(*/^")
+    return node if is_bare else Node("sign", "(", node.at, (node,))
+
+
+def _knots(call: Node) -> int | tuple[float, ...]:
+    given = (p.parts[1] if p.is_sign("=") else p for p in call.parts[1:])
+    knots = sorted(number_in(node) for part in given for node in items(part))
+    if not knots:
+        return _USUAL_KNOTS
+    if len(knots) == 1 and knots[0] in range(3, 8):
+        return int(knots[0])
+    if 3 <= len(knots) <= _MOST_KNOTS and all(a < b for a, b in pairwise([-inf, *knots, inf])):
+        return (*knots,)
+    problem = f"give a number of knots from 3 to 7, or 3 to {_MOST_KNOTS} different knots"
+    raise Refusal(call.parts[1].at, f"{problem}, as in rcs(age, 4) or rcs(age, 50, 65, 75)")

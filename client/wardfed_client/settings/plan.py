@@ -1,0 +1,160 @@
+"""Checks a plan of analyses as a whole, and lists every column that it computes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+
+from pydantic import Field
+
+from wardfed_client.settings.analyses import Analysis
+from wardfed_client.settings.expressions import column_of
+from wardfed_client.settings.formula import Formula, Variable
+from wardfed_client.settings.sections import MOST_COEFFICIENTS, Data, Use
+from wardfed_client.settings.spelling import check_once
+from wardfed_client.settings.syntax import Refusal, located, parse
+from wardfed_client.settings.values import unknown_column
+from wardfed_common.study import Training
+
+MOST_ANALYSES = 200
+MOST_COMPUTED = 2000  # columns, each of which takes 8 bytes a row
+
+_TRAINING = {"rounds", "tolerance", "seed"}
+
+
+class PlanData(Data):
+    """`[data]`, with a derived column for each expression in the plan."""
+
+    planned: tuple[Use, ...] = Field((), exclude=True)
+
+    @property
+    def uses(self) -> tuple[Use, ...]:
+        return self.planned
+
+
+def with_columns(analysis: Analysis, data: Data) -> Analysis:
+    """Unless it says otherwise, a description has every column but its groups, and no date."""
+    if analysis.kind != "describe" or analysis.columns:
+        return analysis
+    names = (name for name in (*data.features, *data.derive) if data.scope[name].kind != "date")
+    columns = [name for name in names if data.sources(name)]
+    others = [name for name in columns if name != analysis.by]
+    return analysis.model_copy(update={"columns": (*(others or columns),)})
+
+
+def check_training(training: Training) -> None:
+    if given := training.model_dump(exclude_defaults=True, exclude=_TRAINING):
+        raise ValueError(
+            f"training.{min(given)} does not go with [[analysis]], whose models are fitted by "
+            "Newton's method with every row alike. Leave it out, or write the study with [model]"
+        )
+
+
+def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
+    """Raises ValueError, naming the analysis and its setting."""
+    if len(analyses) > MOST_ANALYSES:
+        raise ValueError(f"the plan has {len(analyses)} analyses; the limit is {MOST_ANALYSES}")
+    check_once((each.name.lower() for each in analyses), "two analyses are called {!r}")
+    derive, formulas = dict(data.derive), {}
+    for each in analyses:
+        with _within(each):
+            if each.formula:
+                formulas[each.name] = each.parsed(data)
+                derive |= {text: text for text in formulas[each.name].computed}
+            if each.kept:
+                _check_keep(each, data)
+                derive[each.kept] = each.condition
+    if len(derive) > MOST_COMPUTED:
+        raise ValueError(f"the plan computes {len(derive)} columns; the limit is {MOST_COMPUTED}")
+    uses = []
+    table = PlanData.model_construct(**{name: getattr(data, name) for name in Data.model_fields})
+    table = table.model_copy(update={"derive": derive})
+    for each in analyses:
+        with _within(each):
+            uses.append(_use(each, formulas.get(each.name), table))
+            if each.compare:
+                _check_nested(each, {other.name: other for other in analyses}, formulas)
+    return table.model_copy(update={"planned": (*uses,)})
+
+
+@contextmanager
+def _within(analysis: Analysis) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"analysis {analysis.name!r}: {error}") from None
+
+
+def _check_keep(analysis: Analysis, data: Data) -> None:
+    if analysis.kept in data.scope:
+        raise ValueError(f"keep needs the name {analysis.kept!r}: rename that column")
+    with located("keep", analysis.condition):
+        if (value := column_of(parse(analysis.condition), data.scope)).kind != "logical":
+            raise Refusal(0, f"{value.described}, and a comparison such as x == 1 is needed")
+
+
+def _use(analysis: Analysis, formula: Formula | None, table: Data) -> Use:
+    by = () if analysis.by is None else (analysis.by,)
+    named = {"columns": analysis.columns, "by": by, "subgroups": analysis.subgroups}
+    for setting, columns in named.items():
+        for column in columns:
+            if column not in table.scope:
+                raise ValueError(f"{setting}: {unknown_column(column, table.scope)}")
+            if table.scope[column].kind == "date":
+                raise ValueError(f"{setting}: {column!r} is a date. Derive days from it")
+            if setting != "columns" and not table.levels_of(column):
+                raise ValueError(
+                    f"{setting}: {column!r} has no levels. List it under data.categorical, or "
+                    "derive bands of it with cut()"
+                )
+    if formula is None:
+        if not analysis.columns:
+            raise ValueError("there is no column to describe")
+        return Use((*analysis.columns, *by), analysis.kept)
+    if formula.outcome in analysis.subgroups:
+        raise ValueError(f"subgroups: {formula.outcome!r} is the outcome")
+    if analysis.subgroups and not formula.terms:
+        raise ValueError("subgroups: the formula has no term whose effect they could show")
+    _check_size(analysis, formula, table)
+    count = formula.outcome if analysis.kind == "poisson" else None
+    columns = (*formula.columns, *analysis.subgroups)
+    return Use(columns, analysis.kept, count, formula.time, formula.start)
+
+
+def _check_size(analysis: Analysis, formula: Formula, table: Data) -> None:
+    def width(variable: Variable) -> int:
+        knots = len(variable.knots) if isinstance(variable.knots, tuple) else variable.knots
+        return (knots or len(table.levels_of(variable.column)) or 2) - 1
+
+    outputs = width(Variable(formula.outcome)) if analysis.kind == "logistic" else 1
+    count = outputs * (1 + sum(prod(map(width, term)) for term in formula.terms))
+    if count > MOST_COEFFICIENTS:
+        raise ValueError(f"it has {count} coefficients; the limit is {MOST_COEFFICIENTS}")
+
+
+def _check_nested(
+    analysis: Analysis, analyses: Mapping[str, Analysis], formulas: Mapping[str, Formula]
+) -> None:
+    other = analyses.get(str(analysis.compare))
+    if other is None or other is analysis:
+        raise ValueError(f"compare: there is no other analysis {analysis.compare!r}")
+    if other.kind != analysis.kind:
+        raise ValueError(f"compare: {other.name!r} is not {analysis.kind} too")
+    larger, smaller = formulas[analysis.name], formulas[other.name]
+    if (
+        len({(f.outcome, f.time, f.start, f.offset, *sorted(f.strata)) for f in (larger, smaller)})
+        > 1
+    ):
+        raise ValueError(f"compare: {other.name!r} needs the same outcome, offset and strata")
+    if analysis.l2 or other.l2:
+        raise ValueError("compare: a likelihood-ratio test does not hold with l2")
+    if not _spanned(smaller) < _spanned(larger):
+        raise ValueError(
+            f"compare: {other.name!r} must be the smaller model, with only some of this one's terms"
+        )
+
+
+def _spanned(formula: Formula) -> set[frozenset[Variable]]:
+    """Its terms, and the straight lines that its splines hold."""
+    terms = {frozenset(term) for term in formula.terms}
+    terms |= {frozenset(Variable(each.column) for each in term) for term in terms}
+    return terms | ({frozenset()} if formula.hospital_intercepts else set())

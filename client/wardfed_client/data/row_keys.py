@@ -6,6 +6,7 @@ import numpy as np
 
 from wardfed_client.contract import Keys
 from wardfed_client.data.repeats import copy_numbers
+from wardfed_client.data.tables.patients import canonical
 from wardfed_client.data.tables.rows import Mask, Rows
 
 _BLOCK = 1 << 15  # rows that stay in the processor's cache
@@ -14,11 +15,11 @@ _BLOCK = 1 << 15  # rows that stay in the processor's cache
 def row_keys(rows: Rows) -> Keys:
     """Patients with equal values are numbered, so that they do not all share one fate."""
     keys = np.zeros(len(rows), dtype=np.uint64)
-    columns = [rows.columns[name] for name in sorted(rows.columns)]
+    columns = [rows.columns[name] for name in sorted(rows.columns) if name not in rows.derived]
     for start in range(0, len(rows), _BLOCK):
         block = keys[start : start + _BLOCK]
         for values in columns:
-            block ^= (values[start : start + _BLOCK] + 0.0).view(np.uint64)  # −0 becomes 0
+            block ^= canonical(values[start : start + _BLOCK]).view(np.uint64)
             _mix(block)
     return _mix(keys + copy_numbers(keys))
 

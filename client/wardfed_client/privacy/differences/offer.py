@@ -71,7 +71,8 @@ class Offer:
                 known["totals"][at] = bool(release.totals), *self._by_group(release.totals, k)
         groups = [self._rows_of(group, rows.columns) for group in self.groups]
         patients = np.unique(rows.patients, return_inverse=True)[1]
-        return OwnRows(np.vstack([sets, earlier]), len(sets), patients, groups, self._order), known
+        every = np.vstack([rows.sets[: len(sets)], earlier])
+        return OwnRows(every, len(sets), patients, groups, self._order), known
 
     def hashed_rows(self, sets: NDArray[np.bool_]) -> HashedRows:
         used = sets.any(axis=0)

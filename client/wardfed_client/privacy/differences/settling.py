@@ -144,8 +144,14 @@ def _signs(view: _View) -> Vector:
 
 
 def _small(view: _View) -> list[Fault]:
-    sizes = zip(view.differences, lattice.sizes(_signs(view), view.overlaps), strict=True)
-    return [Fault(each.signs, None, each.least, size) for each, size in sizes if size < each.least]
+    """In all, or to those who have left, as they may see a later result or come back."""
+    signs, present = _signs(view), view.overlaps - np.minimum(view.away[:, None], view.away)
+    sizes = lattice.sizes(signs, view.overlaps), lattice.sizes(signs, present)
+    return [
+        Fault(each.signs, None, each.least, whole if whole < each.least else here)
+        for each, whole, here in zip(view.differences, *sizes, strict=True)
+        if (here or whole) < each.least
+    ]
 
 
 def _counted(view: _View, groups: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -175,7 +181,8 @@ def _lone(
     perhaps = (np.abs(signs) * (view.away > 0) * ~is_known @ view.totals > 0)[counted]
     everyone = total["here"] + np.ceil(away[counted] / PATIENT)
     counts = np.array([everyone, everyone - ours["here"]])
-    return np.asarray(((counts == 1) | ((counts == 0) & perhaps)).any(axis=0))
+    is_lone = ((counts == 1) | ((counts == 0) & perhaps)).any(axis=0)
+    return np.asarray(is_lone | (total["here"] == 1))
 
 
 def _objections(
@@ -186,7 +193,8 @@ def _objections(
     rest, alone = lattice.sizes(_signs(view), others), others.diagonal()[: own.today]
     ours = {"sets": (alone > 0) & (alone < HANDFUL * PATIENT), "few": (rest > 0) & (rest < least)}
     total = yield from summed(ours | {"lone": is_lone})
-    few, lone = np.flatnonzero(total["few"]), np.argwhere(counted)[total["lone"] > 0].tolist()
+    few = np.flatnonzero(total["few"]).tolist()
+    lone = np.argwhere(counted)[total["lone"] > 0].tolist()
     faults = [Fault(view.differences[k].signs, None, least[k]) for k in few]
     faults += [Fault(view.differences[k].signs, group, 2 * PATIENT) for k, group in lone]
     return faults, total["sets"] > 0

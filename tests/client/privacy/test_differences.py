@@ -1,0 +1,260 @@
+"""Settling, judged by someone who knows which patient is which."""
+
+import hashlib
+from itertools import combinations
+
+import numpy as np
+import polars as pl
+import pytest
+
+from wardfed_client.contract import Census
+from wardfed_client.data.row_keys import row_keys
+from wardfed_client.data.tables.rows import Rows
+from wardfed_client.privacy.differences import released as records
+from wardfed_client.privacy.differences import settling
+from wardfed_client.privacy.differences.offer import Column, Offer
+from wardfed_client.privacy.differences.released import Released
+from wardfed_client.privacy.subsets import Subset, groups_of
+from wardfed_client.runtime.replay import Replay
+from wardfed_common.errors import StudyError
+
+LEVELS = {"sex": ["F", "M"], "stage": ["I", "II", "III"]}
+ID, EVERYONE = pl.col("id"), pl.lit(True)
+BOTH = ("weight", "sex", "stage")
+
+
+def people(sizes=(300, 200, 150, 120), seed=0):
+    draws, count = np.random.default_rng(seed), sum(sizes)
+    return pl.DataFrame(
+        {
+            "id": np.arange(count),
+            "hospital": np.repeat([f"h{k}" for k in range(len(sizes))], sizes),
+            "age": draws.normal(60, 10, count).round(),
+            "weight": draws.normal(75, 12, count),
+            "days": draws.exponential(300, count).round(),
+            "sex": draws.integers(0, 2, count).astype(float),
+            "stage": draws.choice(3, count, p=[0.6, 0.34, 0.06]).astype(float),
+        }
+    )
+
+
+def offer_of(state, study, name, frame, sets, by_patient):
+    used = sorted({column for columns, _ in sets for column in columns})
+    values = {column: frame[column].to_numpy() for column in used}
+    keys = row_keys(Rows(values, np.zeros(0)))
+    patients = frame["patient"].to_numpy().astype(np.uint64) if by_patient else keys
+    subsets = [
+        Subset(columns, frame.with_columns(x=rows)["x"].to_numpy()) for columns, rows in sets
+    ]
+    columns = {column: Column(column, LEVELS.get(column, ())) for column in used}
+    groups = [*groups_of({column: len(each.levels) for column, each in columns.items()}, ())]
+    released = Released(
+        lambda data: hashlib.sha256(name.encode() + data).digest()[:16], state / name
+    )
+    return Offer(study, name, columns, values, keys, patients, subsets, groups, released)
+
+
+@pytest.fixture
+def settle(tmp_path):
+    def run(table, *sets, study="study"):
+        """The rows of each set that are then summed. A set is its columns and a condition."""
+        frames = {name: frame for (name,), frame in table.group_by("hospital", maintain_order=True)}
+        offers = {
+            name: offer_of(tmp_path, study, name, frame, sets, "patient" in table.columns)
+            for name, frame in frames.items()
+        }
+        total = sum(map(settling.statistics, offers.values()))
+        census = Census(total, total, len(table), (*sorted(offers),))
+
+        def program(offer):
+            settled = yield from settling.settled(offer, census, guards_groups=True)
+            yield from settled.remembering
+            return settled
+
+        replays, totals = [Replay(program(offer)) for offer in offers.values()], {}
+        while (pending := [each.advance(totals) for each in replays])[0]:
+            (key,) = {key for steps in pending for key in steps}
+            totals[key] = sum(np.asarray(steps[key].make(), float) for steps in pending)
+        run.exchanges, run.too_few = len(totals) - 1, replays[0].value.too_few.tolist()
+        kept = pl.concat(
+            frame.filter(~each.value.aside)
+            for frame, each in zip(frames.values(), replays, strict=True)
+        )
+        run.aside = set(table["id"]) - set(kept["id"])
+        return [kept.filter(rows) for _, rows in sets]
+
+    return run
+
+
+def assert_hidden(*sets, columns=("id", "hospital", *BOTH)):
+    """In each pair's difference, from outside and from each hospital."""
+    for a, b in combinations(sets, 2):
+        both = pl.concat([a.select(columns), b.select(columns)])
+        apart = both.filter(both.is_unique())
+        for spy in {*a["hospital"], *b["hospital"], "nobody"}:
+            seen = apart.filter(pl.col("hospital") != spy)
+            assert not 0 < len(seen) < 10
+            assert all(1 not in seen[column].unique_counts() for column in LEVELS)
+
+
+def test_one_set_and_no_past_need_no_exchange(settle):
+    settle(people(), (BOTH, EVERYONE), (("weight",), EVERYONE))
+    assert (settle.exchanges, settle.aside) == (0, set())
+
+
+def test_sets_that_are_nearly_the_same_share_their_intersection(settle):
+    first, second = settle(people(), (BOTH, ~ID.is_in([3, 400])), (BOTH, ID != 7))
+    assert first.equals(second)
+    assert settle.aside == {3, 7, 400}
+
+
+def test_sets_that_are_far_apart_or_share_no_value_lose_nobody(settle):
+    sets = (BOTH, EVERYONE), (BOTH, ID % 4 > 0), (("age", "sex"), ID != 5), (("days",), ID > 1)
+    settle(people(), *sets)
+    assert settle.aside == set()
+
+
+def test_all_less_the_men_and_the_women_is_nobody(settle):
+    known = ID != 11
+    men, women = (known & (pl.col("sex") == sex) for sex in (1, 0))
+    settle(people(), (BOTH, EVERYONE), (BOTH, men), (BOTH, women))
+    assert settle.aside == {11}
+
+
+def test_so_it_is_where_each_of_the_three_is_a_study_of_its_own(settle):
+    table = people()
+    settle(table.filter(pl.col("sex") == 1, ID != 11), (BOTH, EVERYONE), study="men")
+    settle(table.filter(pl.col("sex") == 0, ID != 11), (BOTH, EVERYONE), study="women")
+    settle(table, (BOTH, EVERYONE), study="all")
+    assert settle.aside == {11}
+
+
+def test_a_hospital_with_most_of_a_difference_cannot_see_the_rest(settle):
+    lacking = (pl.col("hospital") == "h3") | ID.is_in([1, 350])
+    assert_hidden(*settle(people(), (BOTH, EVERYONE), (BOTH, ~lacking)))
+    assert settle.aside == {1, 350}
+
+
+def test_a_levels_only_patient_in_a_large_difference_is_set_aside(settle):
+    table = people()
+    lone = table.filter(pl.col("stage") == 2)["id"][0]
+    lacking = ((ID % 10 == 0) & (pl.col("stage") < 2)) | (ID == lone)
+    settle(table, (BOTH, EVERYONE), (BOTH, ~lacking))
+    assert settle.aside == {lone}
+
+
+def test_a_few_new_rows_wait_in_another_study_with_other_columns_and_a_new_export(settle):
+    table = people()
+    settle(table.filter(~ID.is_in([0, 301])), (("age", "weight", "sex"), EVERYONE))
+    settle(
+        table.sample(fraction=1, shuffle=True, seed=1), (("days", "weight"), EVERYONE), study="b"
+    )
+    assert settle.aside == {0, 301}
+
+
+def test_they_wait_too_where_everyones_follow_up_has_grown(settle):
+    table, columns = people(), ("weight", "days", "sex")
+    settle(table.filter(ID != 9), (columns, EVERYONE))
+    settle(table.with_columns(pl.col("days") + 90), (columns, EVERYONE), study="b")
+    assert settle.aside == {9}
+
+
+def test_another_cohort_loses_nobody(settle):
+    settle(people(seed=1), (BOTH, EVERYONE))
+    settle(people(seed=2), (BOTH, EVERYONE), study="b")
+    assert settle.aside == set()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_withdrawal_sets_a_few_aside_and_the_same_few_next_time(settle, seed):
+    table = people(seed=seed)
+    leaver = table.filter(pl.col("stage") == seed % 3)["id"][5]
+    (before,) = settle(table, (BOTH, EVERYONE))
+    (after,) = settle(table.filter(ID != leaver), (BOTH, EVERYONE))
+    assert_hidden(before, after)
+    assert 9 <= len(settle.aside) <= 14
+    (again,) = settle(table.filter(ID != leaver).reverse(), (BOTH, EVERYONE), study="b")
+    assert sorted(again["id"]) == sorted(after["id"])
+
+
+def test_patients_who_look_alike_stand_in_for_each_other(settle):
+    table, alike = people(), ("age", "sex")
+    settle(table, (alike, EVERYONE))
+    (after,) = settle(table.filter(ID != 8), (alike, EVERYONE))
+    (again,) = settle(table.filter(ID != 8).reverse(), (alike, EVERYONE), study="b")
+    assert len(table) - len(after) >= 10
+    assert after.select(alike).sort(alike).equals(again.select(alike).sort(alike))
+
+
+def test_a_corrected_value_counts(settle):
+    table = people()
+    (before,) = settle(table, (BOTH, EVERYONE))
+    (after,) = settle(table.with_columns(pl.col("weight") + 31 * (ID == 2)), (BOTH, EVERYONE))
+    assert_hidden(before, after)
+    assert 0 < len(settle.aside) < 15
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 40), (4, 40), (60, 30)])
+def test_a_hospital_can_leave_and_come_back(settle, size, most):
+    table = people((300, 200, 150, size))
+    lone = pl.when(ID < 650).then("stage").otherwise((ID == 650) * 2.0)
+    table = table.with_columns(stage=lone)
+    (before,) = settle(table, (BOTH, EVERYONE))
+    (after,) = settle(table.filter(ID < 650), (BOTH, EVERYONE))
+    assert 0 < len(settle.aside) <= most
+    assert_hidden(before, after, *settle(table, (BOTH, EVERYONE)))
+    assert settle.aside == set()
+
+
+def test_a_large_hospital_with_no_lone_level_leaves_at_no_cost(settle):
+    settle(people(), (BOTH, EVERYONE))
+    settle(people().filter(pl.col("hospital") != "h1"), (BOTH, EVERYONE))
+    assert settle.aside == set()
+
+
+def test_a_patients_many_visits_count_once(settle):
+    table = people().with_columns(patient=pl.when(ID < 16).then(0).otherwise(ID))
+    settle(table.filter(ID >= 4), (BOTH, EVERYONE), (BOTH, ID >= 16))
+    assert settle.aside == {*range(4, 16)}
+    settle(table, (BOTH, EVERYONE), study="b")
+    assert settle.aside == {*range(16)}
+
+
+def test_a_set_that_hides_nobody_is_named_and_costs_nobody(settle):
+    one_outside = (pl.col("hospital") == "h0") | (ID == 500)
+    settle(people(), (BOTH, EVERYONE), (BOTH, ID < 4), (("age",), one_outside))
+    assert (settle.too_few, settle.aside) == ([False, True, True], set())
+
+
+def test_a_difference_that_cannot_be_hidden_ends_the_study(settle):
+    table = people().with_columns(stage=pl.when(ID > 700).then(2.0 * (ID == 701)).otherwise(0.0))
+    settle(table, (BOTH, EVERYONE))
+    with pytest.raises(StudyError, match="did not hide the difference"):
+        settle(table.filter(pl.col("hospital") != "h3"), (BOTH, EVERYONE))
+
+
+def test_only_so_many_sets_are_kept(settle, tmp_path, monkeypatch):
+    for module in (records, "wardfed_client.privacy.differences.offer"):
+        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.REMEMBERED", 2)
+    for size in range(100, 700, 100):
+        settle(people().filter(ID % 7 * 100 < size), (BOTH, EVERYONE))
+    assert len([*tmp_path.glob("h0/_released/*/*.rows")]) == 3
+    settle(people().filter((ID % 7 < 6) | (ID == 6)), (BOTH, EVERYONE))
+    assert settle.aside == {6}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_history_of_studies_hides_every_patient(settle, seed):
+    draws, summed = np.random.default_rng(seed), []
+    table = people(draws.integers(60, 400, draws.integers(4, 9)), seed)
+
+    def some():
+        return ID.is_in(draws.choice(len(table), draws.choice([0, 1, 3, 12, 40]), replace=False))
+
+    for study in range(3):
+        away = pl.col("hospital") == f"h{draws.integers(12)}"
+        rows = table.filter(~some() & ~away)
+        sets = [((*BOTH, "age"), ~some()) for _ in range(draws.integers(1, 4))]
+        summed += settle(rows, *sets, study=f"s{study}")
+        assert len(settle.aside) < 80
+    assert_hidden(*summed)

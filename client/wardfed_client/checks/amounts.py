@@ -44,7 +44,7 @@ def is_age(column: str) -> bool:
 def sums(own: Columns) -> dict[str, Vector]:
     """Each block begins with the hospital's weight in it."""
     blocks = {}
-    for name, values in own.numbers.items():
+    for name, values in _known(own).items():
         count = int(np.count_nonzero(values))
         weight = min(count, _VOTE) * (count >= 2 * FEWEST)
         blocks[f"amounts {name}"] = weight * np.array([1, *_figures(values)])
@@ -54,9 +54,9 @@ def sums(own: Columns) -> dict[str, Vector]:
 
 
 def findings(own: Columns, rest: dict[str, Vector]) -> Iterator[Finding]:
-    for name, values in own.numbers.items():
+    for name, values in _known(own).items():
         weight, *totals = rest[f"amounts {name}"]
-        if weight:
+        if weight and len(values):
             others = Figures(*np.divide(totals, weight))
             yield from _compared(name, values, others, weight, name in own.rough)
     weight, *totals = rest["unfilled"]
@@ -69,11 +69,15 @@ def findings(own: Columns, rest: dict[str, Vector]) -> Iterator[Finding]:
 def outside(own: Columns, rest: dict[str, Vector]) -> set[str]:
     """The columns that lie more than a deviation from the rest's here."""
     found = set()
-    for name, values in own.numbers.items():
+    for name, values in _known(own).items():
         weight, _, middle, _, _, deviation, _ = rest[f"amounts {name}"]
         if abs(weight * _figures(values).middle - middle) > deviation + weight / 32:
             found.add(name)
     return found
+
+
+def _known(own: Columns) -> dict[str, Vector]:
+    return {name: values[~np.isnan(values)] for name, values in own.numbers.items()}
 
 
 def _compared(

@@ -1,4 +1,4 @@
-"""A hospital's rows, as the comparisons see them."""
+"""A hospital's rows, as the comparisons see them. In a plan they may hold NaN."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -47,7 +47,7 @@ def columns_of(rows: Rows, data: Data, keys: NDArray[np.uint64]) -> Columns:
     return Columns(
         keys,
         data.label,
-        {name: rows.columns[name] for name in data.used if name not in data.levels},
+        {name: rows.columns[name] for name in data.used if name not in (*data.levels, *data.dates)},
         {name: (rows.columns[name], [*levels]) for name, levels in data.levels.items()},
         unfilled=dict(zip(data.used, rows.missing / max(eligible, 1), strict=True)),
         eligible=eligible,

@@ -118,15 +118,17 @@ def _reversal(sides: Vector, scores: Vector, apart: float, tests: int, vote: flo
 
 def _contrasts(own: Columns) -> Iterator[_Contrast]:
     for name, (places, levels) in own.levels.items():
-        counts, unit = np.bincount(places.astype(np.intp)), np.eye(len(levels))
+        counts, unit = np.bincount(places[places >= 0].astype(np.intp)), np.eye(len(levels))
         common = [k for k in np.argsort(-counts)[:_MOST_PAIRED] if counts[k] >= FEWEST]
         for a, b in combinations(sorted(common), 2):
             names = f"{levels[a]} and {levels[b]}"
             yield _Contrast(name, names, unit[b] - unit[a], (places == a) | (places == b))
     for name, values in own.numbers.items():
-        counts = np.unique(values, return_counts=True)[1]
-        if len(values) - counts.max() >= FEWEST and (name == own.label or len(counts) == 2):
-            yield _Contrast(name, "low and high values", np.ones(1), np.ones(len(values), bool))
+        counts = np.unique(values[known := ~np.isnan(values)], return_counts=True)[1]
+        if known.sum() - counts.max(initial=0) >= FEWEST and (
+            name == own.label or len(counts) == 2
+        ):
+            yield _Contrast(name, "low and high values", np.ones(1), known)
 
 
 def _terms(own: Columns) -> dict[str, Vector]:
@@ -142,8 +144,9 @@ def _terms(own: Columns) -> dict[str, Vector]:
 
 def _ranked(values: Vector) -> Vector:
     """Standardised ranks, which neither a unit nor a stray value moves."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    if len(values) - counts.max(initial=0) < FEWEST:
-        return np.zeros(len(values))
-    ranks = (np.cumsum(counts) - counts / 2)[places]
-    return np.asarray((ranks - ranks.mean()) / ranks.std())
+    known, standard = ~np.isnan(values), np.zeros(len(values))
+    _, places, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+    if len(places) - counts.max(initial=0) >= FEWEST:
+        ranks = (np.cumsum(counts) - counts / 2)[places]
+        standard[known] = (ranks - ranks.mean()) / ranks.std()
+    return standard

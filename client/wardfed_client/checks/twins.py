@@ -36,6 +36,6 @@ def has_twin(own: Vector, rest: Vector) -> bool:
 def _surprise(own: Columns) -> float:
     """Roughly −log of the chance that another hospital has as many rows of each kind."""
     columns = [*own.numbers.values(), *(places for places, _ in own.levels.values()), *own.traits]
-    mixed = sum(column * pi ** (1 / (2 + k)) for k, column in enumerate(columns))
+    mixed = sum(np.nan_to_num(column) * pi ** (1 / (2 + k)) for k, column in enumerate(columns))
     counts = np.unique(mixed, return_counts=True)[1]
     return float(np.log(4 * pi * counts).sum() / 2)

@@ -20,11 +20,12 @@ class TableCohort(Cohort):
 
     @classmethod
     def read(cls, site: Site, label_is_count: bool = False) -> Self:
-        data, private = site.study.data, site.study.privacy is not None
+        data, private = site.study.table, site.study.privacy is not None
         assert data, "only a factory goes without [data]"
         rows = no_rows(data)
         if site.data:
             options = {"counts": label_is_count, "training": True, "private": private}
+            options["complete"] = not site.study.analysis
             rows = read_rows(site.data, data, site.columns, **options)
         return cls(site, data, rows, row_keys(rows))
 

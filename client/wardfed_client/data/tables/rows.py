@@ -1,8 +1,8 @@
 """A hospital's eligible rows: read, kept by the study's conditions, and complete."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +52,8 @@ class Rows:
     """Equal for the rows of one patient. None where no column identifies them."""
     derived: frozenset[str] = frozenset()
     """Their last digits may differ between processors, so no row's key rests on them."""
+    numbers: NDArray[np.int64] | None = None
+    """Those that a spreadsheet shows beside the rows."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -60,9 +62,26 @@ class Rows:
         return self if keep.all() else self.at(keep)
 
     def at(self, places: Mask | NDArray[np.intp] | slice) -> "Rows":
-        columns = {name: values[places] for name, values in self.columns.items()}
         patients = None if self.patients is None else self.patients[places]
-        return replace(self, columns=columns, patients=patients)
+        numbers = None if self.numbers is None else self.numbers[places]
+        picked = _Picked(self.columns, places)
+        return replace(self, columns=picked, patients=patients, numbers=numbers)
+
+
+class _Picked(Mapping[str, Vector]):
+    """A column is copied when it is first read, as each of a plan's analyses reads only a few."""
+
+    def __init__(self, columns: Columns, places: Mask | NDArray[np.intp] | slice) -> None:
+        self._columns, self._pick = columns, cache(lambda name: columns[name][places])
+
+    def __getitem__(self, name: str) -> Vector:
+        return np.asarray(self._pick(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
 
 
 def no_rows(data: Data) -> Rows:
@@ -131,7 +150,7 @@ def read_rows(
     if incomplete.any():  # Polars reuses the memory of the parse, where NumPy would ask for more
         columns = {name: pl.Series(v).filter(stays).to_numpy() for name, v in columns.items()}
     lost = int(failed.sum()), int(incomplete.sum())
-    rows = Rows(columns, missing, *lost, derived=frozenset(data.derive))
+    rows = Rows(columns, missing, *lost, None, frozenset(data.derive), table.rows[~incomplete])
     if not len(failed):
         raise WardfedError(f"{table.path} has a header and no rows")
     left_out = f"{rows.excluded:,} fail data.keep and {rows.dropped:,} lack a value"

@@ -23,14 +23,14 @@ from wardfed_client.models.regression.analysis import compared
 from wardfed_client.models.table import TableCohort
 from wardfed_client.privacy.differences import settling
 from wardfed_client.privacy.differences.offer import Column, Offer
-from wardfed_client.privacy.differences.released import Released
+from wardfed_client.privacy.differences.released import DERIVED, Released
 from wardfed_client.privacy.subsets import Subset, groups_of
 from wardfed_client.program import Ended, Program, Result, Rounds, Sum
 from wardfed_client.settings.sections import codes_of, exact_code, folded
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError
 
-_TOO_FEW = "it has too few patients, in all or outside one hospital, to hide one"
+_TOO_FEW = "there are too few rows to hide a patient, in all or outside one hospital"
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,13 @@ class Plan(TableCohort):
         def analysed(name: str, first: int) -> Program[Findings | str]:
             try:
                 if settled.too_few[first]:
-                    raise StudyError(_TOO_FEW if study.analysis else f"the study: {_TOO_FEW}")
-                return (yield from self.analyses[name].analysis.program(cases(name), census))
+                    raise StudyError(_TOO_FEW)
+                cases = self._cases(used[name])
+                return (yield from self.analyses[name].analysis.program(cases, census))
             except StudyError as error:
                 if name == MODEL and not study.analysis:
                     raise
                 return "the study ended before it did" if isinstance(error, Ended) else str(error)
-
-        def cases(name: str) -> Cases:
-            return self._cases(name, used[name])
 
         programs: Any = {name: analysed(name, at) for name, at in zip(used, firsts, strict=False)}
         # What servers know of a hospital's rows holds for a model on all of them, and no other.
@@ -112,7 +110,7 @@ class Plan(TableCohort):
         @cache
         def own() -> Columns:
             columns = columns_of(self.rows.only(among), self.data, self.keys[among])
-            return columns.sample(self.patients[among])
+            return replace(columns, label=self._outcome).sample(self.patients[among])
 
         def verdict() -> Vector:
             """In a sum's place, as only then are these the rows that the total was made with."""
@@ -121,6 +119,13 @@ class Plan(TableCohort):
 
         total = yield Sum(lambda: compare.sums(own(), hospitals))
         yield Sum(verdict)
+
+    @property
+    def _outcome(self) -> str:
+        """The commonest, which is checked the most closely."""
+        formulas = (each.parsed(self.data) for each in self.site.study.analysis if each.formula)
+        outcomes = [source for each in formulas for source in self.data.sources(each.outcome)]
+        return max(outcomes, key=outcomes.count, default=self.data.label)
 
     @cached_property
     def _rows(self) -> Mapping[str, tuple[Mask, Mask]]:
@@ -132,8 +137,7 @@ class Plan(TableCohort):
             found[name] = kept != 0, ~np.logical_or.reduce([kept != 1, *gaps])
         return found
 
-    def _cases(self, name: str, among: Mask) -> Cases:
-        """With only the columns that it may read, as each analysis has its own copy."""
+    def _cases(self, among: Mask) -> Cases:
         return Cases(self.rows, self.keys).only(among)
 
     @cached_property
@@ -147,7 +151,7 @@ class Plan(TableCohort):
         return {
             name: [
                 over_all(subset, complete)
-                for subset in self.analyses[name].analysis.subsets(self._cases(name, complete))
+                for subset in self.analyses[name].analysis.subsets(self._cases(complete))
             ]
             for name, (_, complete) in self._rows.items()
         }
@@ -160,14 +164,16 @@ class Plan(TableCohort):
         def column(name: str) -> Column:
             codes = codes_of(data.levels.get(name) or data.levels_of(name))
             levels = [" ".join(sorted(map(exact_code, each))) for each in codes]
-            return Column(folded(own.get(name, name)), levels)
+            return Column(DERIVED * (name in data.derive) + folded(own.get(name, name)), levels)
 
         columns = {name: column(name) for name in sorted({c for s in subsets for c in s.columns})}
         cells = (cell for each in self.analyses.values() for cell in each.analysis.cells)
         groups = [*groups_of({name: len(each.levels) for name, each in columns.items()}, cells)]
-        who = self.site.study.name, self.site.name
-        rows = self.rows.columns, self.keys, self.patients
-        return Offer(*who, columns, *rows, subsets, groups, self.released)
+        study, hospital, values = self.site.study.name, self.site.name, self.rows.columns
+        keys, patients = self.keys, self.patients
+        return Offer(
+            study, hospital, columns, values, keys, patients, subsets, groups, self.released
+        )
 
 
 def _awaiting_everyone(part: Any) -> Any:

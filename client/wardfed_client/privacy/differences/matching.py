@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wardfed_client.contract import Keys
 from wardfed_client.data.repeats import distinct
 from wardfed_client.data.row_keys import mixed
-from wardfed_client.privacy.differences.released import HashedRows
+from wardfed_client.privacy.differences.released import DERIVED, HashedRows
 from wardfed_common.study import HANDFUL
 
 Places = NDArray[np.intp]
@@ -62,7 +62,7 @@ def _pairs(
     def pairs_nearly_all(found: tuple[Places, Places]) -> bool:
         return min(len(left), len(ranked)) - len(found[0]) < HANDFUL
 
-    shared = block.columns.keys() & rows.columns.keys()
+    shared = [name for name in rows.columns if name in block.columns and name[:1] != DERIVED]
     if not shared:
         return ranked[:0], left[:0]
     if pairs_nearly_all(found := on(shared)):

@@ -5,7 +5,7 @@ hospital's rows. `first` and `latest` are totals of the set-up sum.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -26,12 +26,18 @@ class Sample:
     """Standardised terms, after a column of ones if the family has an intercept."""
     y: Vector
     time: Vector
+    start: Vector | None = None
+    """Where rows enter late: each is at risk after its start, and up to its time."""
+    strata: Vector | None = None
+    """A whole number for each row. Only rows of one stratum are compared."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def only(self, keep: NDArray[np.bool_] | NDArray[np.intp]) -> "Sample":
-        return Sample(self.x[keep], self.y[keep], self.time[keep])
+        return replace(
+            self, **{k: part[keep] for k, part in vars(self).items() if part is not None}
+        )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks, pack
+from wardfed_client.algorithms.risk_sets import Places, in_line
 from wardfed_common.crypto.fixed_point import Vector
 
 _FEWEST_BINS, _MOST_BINS = 4, 1000
@@ -122,17 +122,35 @@ class Counts(Numbers):
         return errors | {"observed_to_expected": total / expected, "evaluated_rows": rows}
 
 
+@dataclass(frozen=True)
 class Ranking(Task):
     """The higher the output, the sooner the event."""
 
+    start: Vector | None = None
+    strata: Vector | None = None
+
     def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
-        """Harrell's pairs within one hospital. Someone censored at an event's time outlived it."""
-        order = np.lexsort((y, -time))
-        time, events = time[order], np.flatnonzero(y[order])
-        ranks = np.unique(eta[0, order], return_inverse=True)[1]
-        outlived = events[np.searchsorted(-time[events], -time[events])]
-        lower, equal = _count_in_prefixes(ranks, outlived, ranks[events])
-        return {"concordance": np.array([len(y), lower + equal / 2, outlived.sum()], dtype=float)}
+        """Harrell's pairs within a hospital's strata: an event, and a row at risk that outlived it.
+
+        Someone censored at an event's time outlived it.
+        """
+        ranks, events = np.unique(eta[0], return_inverse=True)[1], np.flatnonzero(y)
+        events = events[np.argsort(time[events])]  # searches in order are much faster
+        moments = in_line(time, self.strata)[events]
+        ends = in_line(np.full(len(y), np.inf), self.strata)[events]
+
+        def pairs(times: Vector) -> Vector:
+            """The concordant and all, of each event with its stratum's rows from its time on."""
+            order = np.argsort(keys := in_line(times, self.strata))
+            starts = np.searchsorted(keys[order], moments)
+            stops = np.searchsorted(keys[order], ends, side="right")
+            lower, equal = _count_in_ranges(ranks[order], starts, stops, ranks[events])
+            return np.array([lower + equal / 2, (stops - starts).sum()])
+
+        counts = pairs(np.where(y, np.nextafter(time, -np.inf), time))
+        if self.start is not None:
+            counts -= pairs(self.start)
+        return {"concordance": np.r_[len(y), counts]}
 
     def _figures(self, sums: Blocks) -> dict[str, float]:
         rows, concordant, pairs = sums["concordance"]
@@ -146,9 +164,8 @@ def bin_count(rows: float, least: int) -> int:
 
 def pack_evenly(sums: Blocks) -> Vector:
     """As long whatever the number of bins, or servers could tell the number of rows from it."""
-    binned = (sums[name] for name in ("histogram", "exits") if name in sums)
-    spare = sum(each[..., 0].size * _MOST_BINS - each.size for each in binned)
-    return np.pad(pack(sums), (0, spare))
+    binned = sums.get("histogram", np.zeros((0, 1)))
+    return np.pad(pack(sums), (0, binned[..., 0].size * _MOST_BINS - binned.size))
 
 
 def log_probabilities(eta: Vector) -> Vector:
@@ -167,14 +184,14 @@ def auc(others: Vector, cases: Vector) -> float:
     return float((cases * share_below(others)).sum() / cases.sum())
 
 
-def _count_in_prefixes(
-    ranks: NDArray[np.intp], ends: NDArray[np.intp], limits: NDArray[np.intp]
+def _count_in_ranges(
+    ranks: Places, starts: Places, ends: Places, limits: Places
 ) -> tuple[int, int]:
-    """Over all i, how many of `ranks[:ends[i]]` are below `limits[i]`, and how many equal it.
+    """Over all i, how many of `ranks[starts[i]:ends[i]]` are below `limits[i]`, and equal to it.
 
     A wavelet matrix answers every query in one pass for each bit, where pairs would take n².
     """
-    starts, below = np.zeros_like(ends), 0
+    below = 0
     for bit in reversed(range(int(ranks.max(initial=0)).bit_length())):
         is_low, goes_high = (ranks >> bit) & 1 == 0, (limits >> bit) & 1 == 1
         lows = np.concatenate([[0], np.cumsum(is_low)])

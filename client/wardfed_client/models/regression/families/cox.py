@@ -1,18 +1,16 @@
-"""Cox's partial likelihood for one hospital, which is one stratum, with Efron's rule for ties."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Cox's partial likelihood within one hospital's strata, with late entry and Efron's ties."""
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.blocks import Blocks, upper
 from wardfed_client.algorithms.derivatives import Derivatives, weighted_square
+from wardfed_client.algorithms.moments import mean_and_variance
+from wardfed_client.algorithms.risk_sets import RiskSets
 from wardfed_client.algorithms.tasks import Ranking, Task
 from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.families.family import Family, Sample
-from wardfed_client.models.regression.families.survival import survival_sums
 from wardfed_common.crypto.fixed_point import Vector
 
 _LOWEST = -600.0  # of a log risk, against the highest: its exp and the inverse stay finite
@@ -38,19 +36,24 @@ class Cox(Family):
         return times if is_new.all() else firsts[np.searchsorted(firsts, times, side="right") - 1]
 
     def derivatives(self, sample: Sample, coefficients: Vector) -> Derivatives:
-        risks = _risks(sample, coefficients)
-        hessian = weighted_square(sample.x, risks.expected) - risks.means.T @ risks.means
-        return Derivatives(risks.loss, (risks.expected - sample.y) @ sample.x, hessian)
+        risks = _Risks(sample, coefficients)
+        return Derivatives(risks.loss, *risks.slopes())
 
     def row_scores(self, sample: Sample, coefficients: Vector) -> Vector:
         """With the pull that each row has on others' risk sets."""
-        return _risks(sample, coefficients).scores()
+        return _Risks(sample, coefficients).scores()
 
     def extra_sums(
         self, columns: Columns, sample: Sample, coefficients: Vector, first: Blocks, least: int
     ) -> Blocks:
-        schoenfeld = sample.x[sample.y == 1] - _risks(sample, coefficients).means
-        return survival_sums(self.data, first, least, columns, sample, schoenfeld)
+        """For the test of proportional hazards. Times are centred so that less cancels."""
+        risks = _Risks(sample, coefficients)
+        times = sample.time[risks.events] - mean_and_variance(first, str(self.data.time))[0]
+        gradients, hessians = zip(*(risks.slopes(times**power) for power in range(3)), strict=True)
+        return {
+            "gradients by time": np.array(gradients[:2]),
+            "hessians by time": np.array([upper(hessian) for hessian in hessians]),
+        }
 
     def task(self, label_deviation: float = 1.0) -> Task:
         return Ranking()
@@ -71,48 +74,59 @@ class Cox(Family):
         return f"Hazard of {event}, with {censored} as censored."
 
 
-@dataclass(frozen=True)
 class _Risks:
-    loss: float
-    expected: Vector
-    """Each row's expected number of events."""
-    means: Vector
-    """For each event, the risk-weighted mean of x among those at risk."""
-    scores: Callable[[], Vector]
+    """The l-th of m tied events sees the tied rows' risk reduced by the fraction l/m."""
 
+    def __init__(self, sample: Sample, coefficients: Vector):
+        self._sample = sample
+        self._sets = RiskSets(sample.y, sample.time, sample.start, sample.strata)
+        self.events, self._at = self._sets.events, self._sets.at
+        ties = np.bincount(self._at)
+        self._tied = np.flatnonzero(ties[self._at] > 1)  # of the events: the others need no rule
+        self._tied_rows, self._ties = self.events[self._tied], ties[ties > 1]
+        self._firsts = np.cumsum(self._ties) - self._ties
+        self._share = np.repeat(1 / self._ties, self._ties)
+        self._fraction = (
+            np.arange(len(self._tied)) - self._firsts.repeat(self._ties)
+        ) * self._share
 
-def _risks(sample: Sample, coefficients: Vector) -> _Risks:
-    x, events = sample.x, np.flatnonzero(sample.y)
-    if not len(events):
-        return _Risks(0.0, np.zeros(len(sample)), x[:0], lambda: 0 * x)
-    eta = x @ coefficients
-    eta = np.maximum(eta - eta.max(), _LOWEST)
-    risk = np.exp(eta)
-    is_new = np.r_[True, np.diff(sample.time) != 0]
-    starts, moment = np.flatnonzero(is_new), np.cumsum(is_new) - 1
-    at = moment[events]
-    # The l-th of m tied events sees the tied rows' risk reduced by the fraction l/m.
-    fraction = (np.arange(len(at)) - np.searchsorted(at, at)) / np.bincount(at)[at]
+        eta = sample.x @ coefficients
+        eta = np.maximum(eta - eta.max(initial=-np.inf), _LOWEST)
+        self._risk = np.exp(eta)
+        self._total = self._among_those_at_risk(self._risk)
+        self.loss = float(np.sum(np.log(self._total) - eta[self.events]))
+        sums = [self._among_those_at_risk(self._risk * column) for column in sample.x.T]
+        self.means: Vector = (np.array(sums) / self._total).T
+        """For each event, the risk-weighted mean of x among those at risk."""
 
-    def among_those_at_risk(values: Vector) -> Vector:
-        everyone = np.cumsum(np.add.reduceat(values, starts))
-        tied = np.bincount(at, values[events])
-        return np.asarray(everyone[at] - fraction * tied[at])
+    def slopes(self, weight: Vector | None = None) -> tuple[Vector, Vector]:
+        """The gradient and Hessian of the loss, where each event's part has a weight."""
+        x, means = self._sample.x, self.means
+        expected = self._while_at_risk(1.0 if weight is None else weight)
+        between = means.T @ means if weight is None else weighted_square(means, weight)
+        hessian = weighted_square(x, expected) - between
+        expected[self.events] -= 1.0 if weight is None else weight
+        return expected @ x, hessian
 
-    total = among_those_at_risk(risk)
-    means = np.array([among_those_at_risk(risk * column) / total for column in x.T]).T
+    def scores(self) -> Vector:
+        x, means = self._sample.x, self.means.copy()
+        pulls = np.array([self._while_at_risk(mean) for mean in self.means.T]).T
+        means[self._tied] = self._over_ties(means[self._tied]) * self._share[:, None]
+        pulls[self.events] += x[self.events] - means
+        return np.asarray(self._while_at_risk(1.0)[:, None] * x - pulls)
 
-    def while_at_risk(values: Vector) -> Vector:
-        """For each row, its risk times the sum of the events' values that it was at risk for."""
-        seen = np.cumsum(np.bincount(at, values, len(starts))[::-1])[::-1]
-        spared = np.bincount(at, fraction * values, len(starts))
-        return np.asarray(risk * (seen[moment] - sample.y * spared[moment]))
+    def _over_ties(self, values: Vector) -> Vector:
+        """For each tied event, the sum of the values of all at its time."""
+        return np.add.reduceat(values, self._firsts).repeat(self._ties, axis=0)
 
-    def scores() -> Vector:
-        pulls = np.array([while_at_risk(mean / total) for mean in means.T]).T
-        tied = np.array([np.bincount(at, mean)[at] for mean in means.T]) / np.bincount(at)[at]
-        pulls[events] += x[events] - tied.T
-        return np.asarray(expected[:, None] * x - pulls)
+    def _among_those_at_risk(self, values: Vector) -> Vector:
+        sums = self._sets.over_rows(values)[self._at]
+        sums[self._tied] -= self._fraction * self._over_ties(values[self._tied_rows])
+        return sums
 
-    expected = while_at_risk(1 / total)
-    return _Risks(np.sum(np.log(total) - eta[events]), expected, means, scores)
+    def _while_at_risk(self, values: Vector | float) -> Vector:
+        """For each row, the sum over events of their value times its share of their risk."""
+        shares = values / self._total
+        seen = self._sets.over_places(np.bincount(self._at, shares, self._sets.size).astype(float))
+        seen[self._tied_rows] -= self._over_ties(self._fraction * shares[self._tied])
+        return np.asarray(self._risk * seen)

@@ -1,26 +1,26 @@
-"""Kaplan-Meier counts on a time grid, and Grambsch and Therneau's test of proportional hazards."""
+"""The score test of proportional hazards, as R's `cox.zph(transform = "identity")` makes it.
 
-from collections.abc import Sequence
+It asks whether a Cox model would gain from terms x·t, which let each coefficient drift in a line
+with time. Their gradient and Hessian are the model's own, with each event weighted by t or t². So
+hospitals seal a few sums over all events, and none for any one time.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, sqrt
 
 import numpy as np
 from scipy.special import chdtrc
 
-from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.algorithms.moments import level_counts, mean_and_variance
-from wardfed_client.data.tables.rows import Columns
-from wardfed_client.models.regression.families.family import Sample
-from wardfed_client.results.formats import round_step
-from wardfed_client.settings.sections import Data
-from wardfed_common.crypto.fixed_point import Vector
+from wardfed_client.algorithms.blocks import Blocks, symmetric
+from wardfed_client.algorithms.sweep import sweep, times
 
-_MOST_INTERVALS = 24
+GLOBAL = "(global)"
+_ROUNDING = 1e-9  # of a drift's variance, against that before the model's terms were allowed for
 
 
 @dataclass(frozen=True)
-class Test:
-    name: str
+class Drift:
+    term: str
     statistic: float
     degrees: int
 
@@ -29,58 +29,24 @@ class Test:
         return float(chdtrc(self.degrees, self.statistic))
 
 
-def time_grid(data: Data, first: Blocks, least: int) -> Vector:
-    """The study's; or round steps to two deviations past the mean, with events enough in each."""
-    if data.time_grid:
-        return np.array(data.time_grid)
-    mean, variance = mean_and_variance(first, str(data.time))
-    end = mean + 2 * sqrt(variance) or 1.0
-    events = level_counts(first, data.label)[1] / len(group_names(data))
-    step = round_step(end / min(_MOST_INTERVALS, max(2, events // (2 * least))))
-    return step * np.arange(1.0, ceil(end / step) + 1)
+def proportional_hazards(terms: Mapping[str, Sequence[int]], sums: Blocks) -> list[Drift]:
+    """Of each term, with the places of its coefficients, and then of all.
 
-
-def group_names(data: Data) -> list[str]:
-    column = data.split_by
-    if column not in data.categorical:
-        return ["All patients"]
-    return [f"{column}={level}" for level in data.categorical[column]]
-
-
-def survival_sums(
-    data: Data, first: Blocks, least: int, columns: Columns, sample: Sample, residuals: Vector
-) -> Blocks:
-    """`residuals` are Schoenfeld's, a row for each event."""
-    grid, column = time_grid(data, first, least), data.split_by
-    groups = columns[column] if column in data.categorical else np.zeros(len(sample))
-    exits = np.zeros((len(group_names(data)), 2, len(grid) + 1))
-    interval = np.searchsorted(grid, sample.time)
-    # Past the grid, an event and a censoring both mean "still at risk at its end".
-    is_event = (sample.y == 1) & (interval < len(grid))
-    np.add.at(exits, (groups.astype(int), is_event.astype(int), interval), 1)
-    times = sample.time[sample.y == 1] - mean_and_variance(first, str(data.time))[0]
-    return {
-        "exits": exits,
-        "event times": np.array([len(times), times.sum(), times @ times]),
-        "schoenfeld": np.array([residuals.sum(axis=0), times @ residuals]),
-    }
-
-
-def kaplan_meier(exits: Vector) -> tuple[Vector, Vector]:
-    """Survival, and the number still at risk, at time 0 and after each time of the grid."""
-    at_risk = np.cumsum(exits.sum(axis=0)[::-1])[::-1]
-    survival = np.cumprod(1 - exits[1] / np.maximum(at_risk, 1))[:-1]
-    return np.concatenate([[1.0], survival]), at_risk
-
-
-def proportional_hazards(terms: Sequence[str], sums: Blocks, covariance: Vector) -> list[Test]:
-    """Whether each coefficient drifts in a line with time, and then whether any does."""
-    events, total, squares = sums["event times"]
-    spread = squares - total * total / events
-    if spread <= 1e-12 * squares:
-        return []
-    drift = sums["schoenfeld"][1] - sums["schoenfeld"][0] * total / events
-    scaled = covariance @ drift
-    each = events * np.square(scaled) / (covariance.diagonal() * spread)
-    tests = [Test(term, value, 1) for term, value in zip(terms, each, strict=True)]
-    return [*tests, Test("All terms together", events * (drift @ scaled) / spread, len(drift))]
+    A drift that cannot be told from the coefficient itself, as when all events share one time, has
+    no test.
+    """
+    plain, mixed, timed = map(symmetric, sums["hessians by time"])
+    inverse = sweep(plain).inverse
+    follow = np.array([times(inverse, row) for row in mixed])
+    # The model's own gradient is zero but under a penalty, where the test needs it taken out.
+    score = sums["gradients by time"][1] - times(follow, sums["gradients by time"][0])
+    variance = timed - np.array([times(follow, row) for row in mixed])
+    is_known = variance.diagonal() > _ROUNDING * np.abs(timed.diagonal())
+    scale = is_known / np.sqrt(np.where(is_known, variance.diagonal(), 1.0))
+    score, variance = score * scale, variance * np.outer(scale, scale)
+    tests = []
+    for term, places in [*terms.items(), (GLOBAL, range(len(score)))]:
+        own, inverse = score[[*places]], sweep(variance[np.ix_(places, places)]).inverse
+        if degrees := int(np.count_nonzero(inverse.diagonal())):
+            tests.append(Drift(term, times(own[None], times(inverse, own))[0], degrees))
+    return tests

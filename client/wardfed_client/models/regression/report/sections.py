@@ -15,7 +15,7 @@ from wardfed_client.models.regression.report.coefficients import (
 )
 from wardfed_client.models.regression.report.cohort_table import cohort_section
 from wardfed_client.models.regression.report.methods_paragraph import methods_paragraph
-from wardfed_client.models.regression.report.survival_section import survival_section
+from wardfed_client.models.regression.report.survival_section import survival_sections
 from wardfed_client.program import Outcome
 from wardfed_client.results.figures.convergence import convergence_figures
 from wardfed_client.results.page import Section, Table
@@ -44,8 +44,9 @@ def write_report(folder: Path, findings: Findings) -> Chapter:
         task, least, is_held_out = design.task, design.smallest_rows, design.data.holdout > 0
         found, classes, edges = task.figures(sums), task.classes, findings.edges
         sections.append(exact_performance(found, sums, least, is_held_out, "rows", classes, edges))
-        if "exits" in sums:
-            sections.append(survival_section(design, sums))
+        if design.study.training.weighting == "rows":
+            terms = {term.name: [place] for place, term in enumerate(design.terms)}
+            sections += survival_sections(folder, terms, sums)
     ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
     sections += [
         Section("Convergence", [ending, *convergence_figures(outcome.history)]),

@@ -1,72 +1,35 @@
-"""The report's Kaplan-Meier curves, numbers at risk and test of proportional hazards."""
+"""The test of proportional hazards: in proportional_hazards.csv, and in the report."""
 
-import numpy as np
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from wardfed_client.algorithms.blocks import Blocks, symmetric
-from wardfed_client.algorithms.sweep import sweep
-from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.families import survival
-from wardfed_client.results.figures.axes import Axis
-from wardfed_client.results.figures.lines import Curve, line_chart
-from wardfed_client.results.figures.svg import Figure
-from wardfed_client.results.formats import NONE, number, p_value
+import polars as pl
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.models.regression.families.survival import GLOBAL, proportional_hazards
+from wardfed_client.results.formats import number, p_value
 from wardfed_client.results.page import Section, Table
-from wardfed_client.results.small_counts import safe_cuts
-from wardfed_common.crypto.fixed_point import Vector
+from wardfed_client.results.spreadsheet import as_csv
+
+_NOTE = (
+    "Grambsch and Therneau's score test against time itself, as R's cox.zph(transform = "
+    '"identity") makes it. R\'s default transform, "km", needs the pooled curve at every event, '
+    "and gives other p-values. A small p-value says that the hazard ratio changes during "
+    "follow-up. Like R's, the test takes rows to be independent."
+)
 
 
-def survival_section(design: Design, sums: Blocks) -> Section:
-    least = design.smallest_rows
-    times = np.concatenate([[0.0], survival.time_grid(design.data, design.first, least)])
-    names, curves, columns = survival.group_names(design.data), [], []
-    for name, exits in zip(names, sums["exits"], strict=True):
-        estimate, at_risk = survival.kaplan_meier(exits)
-        cuts = [cut for cut in _cuts(exits, design, sums, name) if cut == 0 or at_risk[cut - 1]]
-        # Steps would claim that nothing happened between two times of the grid.
-        curves.append(Curve(name, times[cuts], estimate[cuts]))
-        columns.append({cut: (f"{at_risk[cut]:,.0f}", f"{estimate[cut]:.3f}") for cut in cuts})
-    grid = ", ".join(f"{time:g}" for time in times[1:])
-    caption = f"Kaplan-Meier estimates, joined by lines. Times are rounded up to the grid {grid}."
-    axes = Axis(str(design.data.time), includes=(times[-1],)), Axis("Event-free", includes=(0,))
-    figure = line_chart("survival", caption, axes, curves, points=True, width=700)
-    at_risk_table = Table(
-        [
-            str(design.data.time),
-            *(f"{n}: {what}" for n in names for what in ("at risk", "event-free")),
-        ],
-        [
-            [f"{time:g}", *(cell for column in columns for cell in column.get(cut, (NONE, NONE)))]
-            for cut, time in enumerate(times)
-            if any(cut in column for column in columns)
-        ],
-        f"Patients still at risk after each time. A time is left out where it would show that "
-        f"fewer than {least} had the event or were censored.",
-    )
-    parts: list[Table | Figure] = [figure, at_risk_table]
-    if design.study.training.weighting == "rows":
-        parts += _proportional_hazards(design, sums)
-    return Section("Survival", parts)
-
-
-def _cuts(exits: Vector, design: Design, sums: Blocks, name: str) -> list[int]:
-    """Events after the grid count too: the cohort table's total would give a few of them away."""
-    data = design.data
-    if data.split_by in data.categorical:
-        events = sums[f"split {data.label}"][survival.group_names(design.data).index(name), 1]
-    else:
-        events = sums["event times"][0]
-    late = events - exits[1].sum()
-    exits = exits.copy()
-    exits[:, -1] += [-late, late]
-    return safe_cuts(exits, design.smallest_rows)[:-1]
-
-
-def _proportional_hazards(design: Design, sums: Blocks) -> list[Table]:
-    terms = [term.name for term in design.terms]
-    tests = survival.proportional_hazards(terms, sums, sweep(symmetric(sums["hessian"])).inverse)
-    lines = [[t.name, number(t.statistic), str(t.degrees), p_value(t.p_value)] for t in tests]
-    note = (
-        "Grambsch and Therneau's test of scaled Schoenfeld residuals against time. A small p-value "
-        "says that the hazard ratio changes during follow-up."
-    )
-    return [Table(["Proportional hazards", "χ²", "df", "p"], lines, note)] if lines else []
+def survival_sections(
+    folder: Path, terms: Mapping[str, Sequence[int]], sums: Blocks
+) -> list[Section]:
+    """Also writes the file. `terms` have the places of their coefficients."""
+    if "hessians by time" not in sums or not (tests := proportional_hazards(terms, sums)):
+        return []
+    rows = [(test.term, test.statistic, test.degrees, test.p_value) for test in tests]
+    frame = pl.DataFrame(rows, ["term", "statistic", "df", "p_value"], orient="row")
+    (folder / "proportional_hazards.csv").write_text(as_csv(frame), "utf-8")
+    lines = [
+        ["All terms together" if term == GLOBAL else term, number(statistic), str(df), p_value(p)]
+        for term, statistic, df, p in rows
+    ]
+    return [Section("Proportional hazards", [Table(["Term", "χ²", "df", "p"], lines, _NOTE)])]

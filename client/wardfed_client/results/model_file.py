@@ -40,7 +40,16 @@ def open_model(folder: Path, newest_format: int) -> Iterator[dict[str, Any]]:
     except OSError as error:
         raise WardfedError(
             f"cannot read a model in {folder}: {error.strerror or error}. Name the folder that "
-            f"holds {DESCRIPTION} and {WEIGHTS}"
+            f"holds {DESCRIPTION} and {WEIGHTS}{_models_near(folder)}"
         ) from None
     except (ValueError, KeyError, TypeError, SafetensorError) as error:
         raise WardfedError(f"the model in {folder} is damaged: {error!r}") from None
+
+
+def _models_near(folder: Path) -> str:
+    """`folder` may be a study's or an analysis's, or a `model` that neither has."""
+    home = folder if folder.name != "model" else folder.parent
+    found = [*home.glob(f"model/{DESCRIPTION}"), *home.glob(f"analyses/*/model/{DESCRIPTION}")]
+    if (home / "failure.txt").is_file():
+        return f". This analysis could not be fitted: {home / 'failure.txt'} says why"
+    return f": {' or '.join(sorted(str(file.parent) for file in found))}" if found else ""

@@ -1,8 +1,18 @@
-"""wardfed from Python: simulate a study on data frames, and predict with a saved model."""
+"""wardfed from Python: simulate a study on data frames, read its results, and predict."""
 
 from wardfed.frames import Table
 from wardfed.model import Model, load_model
-from wardfed.results import Results, simulate
+from wardfed.results import Analysis, Results, load_results
+from wardfed.simulation import simulate
 from wardfed_common.errors import WardfedError
 
-__all__ = ["Model", "Results", "Table", "WardfedError", "load_model", "simulate"]
+__all__ = [
+    "Analysis",
+    "Model",
+    "Results",
+    "Table",
+    "WardfedError",
+    "load_model",
+    "load_results",
+    "simulate",
+]

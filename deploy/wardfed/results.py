@@ -1,101 +1,98 @@
-"""Runs a study on this machine, with every node a real process, and gathers its results."""
+"""What a study has left at a hospital, as data frames."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import polars as pl
-import tomli_w
 
-from wardfed.frames import Table, as_file
 from wardfed.model import Model, load_model
-from wardfed_client.data.tables.files import find_table
-from wardfed_client.settings.kinds import TABLE_KINDS
-from wardfed_client.settings.study import Study, read_study
-from wardfed_common.config import parse_settings
+from wardfed_client.results.spreadsheet import from_csv
 from wardfed_common.errors import WardfedError
-from wardfed_common.names import checked_name
-from wardfed_deploy.simulation import run
+from wardfed_deploy.outputs import description_of
 
-_TEXT = {"term": pl.String, "outcome": pl.String}
-_PROCESSES = 4  # for the hospitals together
+_TEXT = {"term", "outcome", "column", "level", "group"}  # even where they look like numbers
+
+
+class _Absent(WardfedError, AttributeError):
+    """Also the error that `hasattr` and notebooks expect."""
 
 
 @dataclass(frozen=True)
-class Results:
+class Analysis:
+    """Each of its CSV files is an attribute: `coefficients`, `tests`, `table`, `curve` ..."""
+
+    folder: Path
+    tables: Mapping[str, pl.DataFrame] = field(repr=False)
+    failure: str | None
+    """Why it could not be fitted."""
+
+    @cached_property
+    def model(self) -> Model:
+        if not (self.folder / "model").is_dir():
+            raise self._lacks("model")
+        return load_model(self.folder / "model")
+
+    def __getattr__(self, name: str) -> pl.DataFrame:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self.tables:
+            raise self._lacks(name)
+        return self.tables[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.tables]
+
+    def _lacks(self, name: str) -> _Absent:
+        why = f"it could not be fitted: {self.failure}" if self.failure else self._remedy()
+        return _Absent(f"{self.folder.name} has no {name}: {why}")
+
+    def _remedy(self) -> str:
+        return f"its tables are {', '.join(self.tables) or 'none'}"
+
+
+@dataclass(frozen=True)
+class Results(Analysis):
+    """A `[model]` study's tables and model are its own attributes. A plan's are in `analyses`."""
+
     converged: bool
-    exchanges: int
     metrics: Mapping[str, float]
-    coefficients: pl.DataFrame
-    model: Model
+    analyses: Mapping[str, Analysis]
     reports: Mapping[str, Path]
     """The HTML report of each hospital, and of the analyst."""
+    exchanges: int | None = None
+    """Known after a simulation. Otherwise the central server's summary.json has it."""
+
+    def _remedy(self) -> str:
+        if self.tables:
+            return super()._remedy()
+        return f"look in .analyses[NAME], where NAME is one of {', '.join(self.analyses)}"
 
 
-def simulate(
-    study: Mapping[str, Any] | Path | str,
-    hospitals: Mapping[str, Table],
-    out: Path | str,
-    *,
-    on_line: Callable[[str], None] | None = None,
-) -> Results:
-    """`study` is a study file, or the same settings as a dictionary.
-
-    Results stay under `out`. Data frames are written to a private temporary folder for the run.
-    `on_line=print` shows progress.
-    """
-    if isinstance(study, Mapping):
-        settings = parse_settings(study, Study, "the study")
-    else:
-        settings = read_study(Path(study))
-    if settings.model.kind not in TABLE_KINDS:
-        raise WardfedError(f"from Python, model.kind must be one of {', '.join(TABLE_KINDS)}")
-    analysts = [settings.analyst] if settings.analyst else []
-    members = [*hospitals, *analysts]
-    with TemporaryDirectory(prefix="wardfed-") as name:
-        scratch = Path(name)
-        (data := scratch / "data").mkdir()
-        for hospital, table in hospitals.items():
-            _place(hospital, table, data)
-        server = {"address": "localhost:9400", "hospitals": [*hospitals], "analysts": analysts}
-        federation = _write(scratch / "federation.toml", {"name": "simulation", "server": server})
-        written = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        summary = run.simulate(
-            federation,
-            _write(scratch / "study.toml", written),
-            data,
-            Path(out),
-            per_process=-(-len(members) // _PROCESSES),
-            on_line=on_line,
-        )
-    folders = {member: Path(out) / member / settings.name for member in members}
-    results = run.result_folder(Path(out), summary)
-    return Results(
-        summary["converged"],
-        summary["exchanges"],
-        json.loads((results / "metrics.json").read_bytes()),
-        pl.read_csv(results / "coefficients.csv", schema_overrides=_TEXT, infer_schema_length=None),
-        load_model(results / "model"),
-        {member: folder / "report.html" for member, folder in folders.items()},
-    )
-
-
-def _place(hospital: str, table: Table, data: Path) -> None:
+def load_results(folder: Path | str) -> Results:
+    """From `STATE/<study>/`, the folder that a study leaves at each hospital."""
+    folder = Path(folder).resolve()
     try:
-        checked_name(hospital)
-    except ValueError as error:
-        raise WardfedError(str(error)) from None
-    (folder := data / hospital).mkdir()
-    file = find_table(as_file(table, folder, "table"))
-    if not file.is_file():
-        raise WardfedError(f"{hospital}: there is no file {file}")
-    if file.parent != folder:
-        (folder / file.name).symlink_to(file.resolve())
+        if (description := description_of(folder)) is None:
+            raise WardfedError(
+                f"{folder} holds no finished study. Name a hospital's STATE/<study> folder, "
+                "which has report.html"
+            )
+        names = description.get("analyses", ())
+        return Results(
+            *_contents(folder),
+            description["converged"],
+            json.loads((folder / "metrics.json").read_bytes()),
+            {name: Analysis(*_contents(folder / "analyses" / name)) for name in names},
+            {folder.parent.name: folder / "report.html"},
+        )
+    except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
+        raise WardfedError(f"cannot read the results in {folder}: {error!r}") from None
 
 
-def _write(path: Path, settings: Mapping[str, Any]) -> Path:
-    path.write_text(tomli_w.dumps(settings), "utf-8")
-    return path
+def _contents(folder: Path) -> tuple[Path, dict[str, pl.DataFrame], str | None]:
+    files, failure = sorted(folder.glob("*.csv")), folder / "failure.txt"
+    tables = {file.stem: from_csv(file.read_bytes(), _TEXT) for file in files}
+    return folder, tables, failure.read_text("utf-8").strip() if failure.exists() else None

@@ -2,9 +2,15 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 
-def model_edition(folder: Path) -> int | None:
-    """Of the model in a hospital's folder for a study."""
-    file = folder / "model" / "model.json"
-    return json.loads(file.read_bytes())["provenance"]["edition"] if file.exists() else None
+def description_of(folder: Path) -> dict[str, Any] | None:
+    """Of the plan or the model in a hospital's folder for a study."""
+    files = (folder / "plan.json", folder / "model" / "model.json")
+    return next((json.loads(file.read_bytes()) for file in files if file.exists()), None)
+
+
+def result_edition(folder: Path) -> int | None:
+    description = description_of(folder)
+    return description["provenance"]["edition"] if description else None

@@ -24,7 +24,7 @@ from wardfed_common.storage import store
 from wardfed_deploy.containers import services
 from wardfed_deploy.containers.follow_log import follow
 from wardfed_deploy.containers.services import Service
-from wardfed_deploy.outputs import model_edition
+from wardfed_deploy.outputs import result_edition
 
 _LABEL = "wardfed.settings"
 
@@ -94,7 +94,7 @@ def start(launch: Launch) -> None:
         follow(engine, running or _create(engine, launch, node, settings))
     if study:
         # A hospital that has declined the study, or left it, exits 0.
-        if role == Role.HOSPITAL and model_edition(launch.state / study.name) != study.edition:
+        if role == Role.HOSPITAL and result_edition(launch.state / study.name) != study.edition:
             raise WardfedError(
                 f"{launch.kit.name} has no result of the study {study.name}: the log above says why"
             )

@@ -19,7 +19,7 @@ from wardfed_common.storage import state_folder, store
 from wardfed_deploy.containers.services import COMMANDS
 from wardfed_deploy.kits.federation import Node, read_federation
 from wardfed_deploy.kits.provision import provision
-from wardfed_deploy.outputs import model_edition
+from wardfed_deploy.outputs import result_edition
 from wardfed_deploy.simulation.inputs import Inputs, find_inputs
 from wardfed_deploy.simulation.processes import OnLine, run_nodes
 from wardfed_server.study_run import schedule_of
@@ -69,7 +69,7 @@ def simulate(
 def result_folder(out: Path, summary: dict[str, Any]) -> Path:
     """A hospital may have helped to train the model, and then left without it."""
     folders = (Path(out, name, summary["study"]) for name in summary["hospitals"])
-    return next(each for each in folders if model_edition(each) == summary["edition"])
+    return next(each for each in folders if result_edition(each) == summary["edition"])
 
 
 def _summary(out: Path, study: Study) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Results(Analysis):
     """A `[model]` study's tables and model are its own attributes. A plan's are in `analyses`."""
 
     converged: bool
+    """Every model that was fitted did. One that could not be has a `failure`."""
     metrics: Mapping[str, float]
     analyses: Mapping[str, Analysis]
     reports: Mapping[str, Path]
@@ -66,7 +67,7 @@ class Results(Analysis):
     """Known after a simulation. Otherwise the central server's summary.json has it."""
 
     def _remedy(self) -> str:
-        if self.tables:
+        if not (self.folder / "plan.json").exists():
             return super()._remedy()
         return f"look in .analyses[NAME], where NAME is one of {', '.join(self.analyses)}"
 
@@ -80,12 +81,14 @@ def load_results(folder: Path | str) -> Results:
                 f"{folder} holds no finished study. Name a hospital's STATE/<study> folder, "
                 "which has report.html"
             )
-        names = description.get("analyses", ())
+        inner = folder / "analyses"
+        names = description.get("analyses") or sorted(each.name for each in inner.glob("*/"))
+        models = (description_of(each) for each in (folder, *(inner / name for name in names)))
         return Results(
             *_contents(folder),
-            description["converged"],
+            all(each.get("converged", True) for each in models if each),
             json.loads((folder / "metrics.json").read_bytes()),
-            {name: Analysis(*_contents(folder / "analyses" / name)) for name in names},
+            {name: Analysis(*_contents(inner / name)) for name in names},
             {folder.parent.name: folder / "report.html"},
         )
     except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
@@ -94,5 +97,7 @@ def load_results(folder: Path | str) -> Results:
 
 def _contents(folder: Path) -> tuple[Path, dict[str, pl.DataFrame], str | None]:
     files, failure = sorted(folder.glob("*.csv")), folder / "failure.txt"
-    tables = {file.stem: from_csv(file.read_bytes(), _TEXT) for file in files}
+    tables = {
+        file.stem: from_csv(file.read_bytes(), _TEXT) for file in files if file.stem.isidentifier()
+    }
     return folder, tables, failure.read_text("utf-8").strip() if failure.exists() else None

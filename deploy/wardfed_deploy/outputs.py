@@ -14,3 +14,9 @@ def description_of(folder: Path) -> dict[str, Any] | None:
 def result_edition(folder: Path) -> int | None:
     description = description_of(folder)
     return description["provenance"]["edition"] if description else None
+
+
+def failures_in(folder: Path) -> dict[str, str]:
+    """Each analysis of a plan that could not be fitted, with the cause."""
+    analyses = (description_of(folder) or {}).get("analyses", {})
+    return {name: each["failure"] for name, each in analyses.items() if each["failure"]}

@@ -36,12 +36,16 @@ def simulate(
 
     It shows the central server's log. After Ctrl-C, the same command carries on.
     """
+    from wardfed_deploy.outputs import failures_in
     from wardfed_deploy.simulation.run import result_folder, simulate
 
     show = partial(print, flush=True)
     summary = simulate(federation, study, data, out, per_process=per_process, on_line=show)
     folder = result_folder(out, summary)
-    print(f"Every hospital has the result, such as {next(folder.glob('*.html'), folder / 'model')}")
+    for name, cause in failures_in(folder).items():
+        print(f"The analysis {name} could not be fitted: {cause}")
+    result = folder / "report.html" if (folder / "report.html").exists() else folder / "model"
+    print(f"Every hospital has the result, such as {result}")
 
 
 @app.command()
@@ -64,6 +68,12 @@ def init(
         str, typer.Option(metavar="COLUMNS", help="Use just these, as in age,sex.")
     ] = "",
     without: Annotated[str, typer.Option(metavar="COLUMNS", help="Leave these out.")] = "",
+    plan: Annotated[
+        bool, typer.Option("--plan", help="Draft Table 1, curves, and two models.")
+    ] = False,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A plan's exposure or treatment.")
+    ] = None,
     columns: options.Columns = None,
 ) -> None:
     """Print a draft study file for a table."""
@@ -74,7 +84,8 @@ def init(
         option: [item.strip() for item in text.split(",") if item.strip()]
         for option, text in lists.items()
     }
-    sys.stdout.buffer.write(draft_study(data, label, kind, time, columns, **items).encode())
+    text = draft_study(data, label, kind, time, columns, plan=plan, by=by, **items)
+    sys.stdout.buffer.write(text.encode())
 
 
 @app.command()

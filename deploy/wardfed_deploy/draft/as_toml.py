@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import wrap
 
+import numpy as np
+
+from wardfed_client.settings.syntax import written_name
 from wardfed_common.config import toml_text
 from wardfed_deploy.draft.columns import LIKELY_MISSING, Column
 from wardfed_deploy.draft.features import Features, listed_levels
@@ -28,10 +31,13 @@ class Draft:
     header: Sequence[str] | None
     """For a file that has none."""
     questions: Sequence[str]
+    dates: Sequence[Column]
+    analyses: Sequence[Mapping[str, str]]
+    """Empty for a study with one `[model]`."""
 
     @property
     def used(self) -> list[Column]:
-        return [self.outcome, *filter(None, [self.follow_up]), *self.features.columns]
+        return [self.outcome, *filter(None, [self.follow_up]), *self.features.columns, *self.dates]
 
 
 def text_of(draft: Draft) -> str:
@@ -43,28 +49,58 @@ def text_of(draft: Draft) -> str:
         "",
         "[data]",
         *_comment(draft.advice),
-        f"label = {toml_text(outcome.name)}",
     ]
+    classes = ""
     if outcome.levels:
         first = "censored" if draft.kind == "cox" else "the reference"
         is_grouped = any([name] != [*codes] for name, codes in draft.groups.items())
         classes = _table(draft.groups) if is_grouped else _levels(outcome, outcome.levels)
-        lines.append(f"classes = {classes}  # {first} first")
-    if follow_up:
-        lines.append(f"time = {toml_text(follow_up.name)}")
-    lines.append(f"numeric = {_list([c.name for c in chosen.columns if not c.levels])}")
+        classes += f"  # {first} first"
+    coded = {c.name: _levels(c, listed_levels(c, chosen.rows)) for c in chosen.columns if c.levels}
+    if draft.analyses:
+        coded = ({outcome.name: classes} if classes else {}) | coded
+        numbers = [column for column in draft.used if not column.is_date]
+    else:
+        lines.append(f"label = {toml_text(outcome.name)}")
+        lines += [f"classes = {classes}"] if classes else []
+        lines += [f"time = {toml_text(follow_up.name)}"] if follow_up else []
+        numbers = [*chosen.columns]
+    lines.append(f"numeric = {_list([c.name for c in numbers if not c.levels])}")
+    lines += _date_lines(draft.dates)
     if draft.header:
         lines.append(f"columns = {_list(draft.header)}")
     lines += _missing_lines(draft)
     lines += [line for question in draft.questions for line in _comment(question)]
-    lines.append("# holdout = 0.2  # measures performance on rows that a second fit did not see")
+    if not draft.analyses:
+        lines.append(
+            "# holdout = 0.2  # measures performance on rows that a second fit did not see"
+        )
     lines += [f"# Left out: {toml_text(name)} {reason}." for name, reason in draft.left_out.items()]
-    if coded := [column for column in chosen.columns if column.levels]:
+    if coded:
         lines += ["", "[data.categorical]  # the first level is the reference"]
-        for column in coded:
-            levels = listed_levels(column, chosen.rows)
-            lines.append(f"{toml_text(column.name)} = {_levels(column, levels)}")
-    return "\n".join([*lines, "", "[model]", f'kind = "{draft.kind}"', ""])
+        lines += [f"{toml_text(name)} = {levels}" for name, levels in coded.items()]
+    for table in draft.analyses or [{"kind": draft.kind}]:
+        lines += ["", "[[analysis]]" if draft.analyses else "[model]"]
+        for key, value in table.items():
+            lines += _comment(value) if key == "#" else [f"{key} = {toml_text(value)}"]
+    return "\n".join([*lines, ""])
+
+
+def _date_lines(dates: Sequence[Column]) -> list[str]:
+    if not dates:
+        return []
+    lines = [f"dates = {_list([column.name for column in dates])}  # take out any that go unused"]
+    if len(dates) > 1:
+        *_, start, end = (written_name(c.name) for c in sorted(dates, key=_usual_day))
+        lines += [
+            "# Dates subtract to days. Check which two begin and end the follow-up:",
+            f"# derive = {{ follow_up_days = {toml_text(f'{end} - {start}')} }}",
+        ]
+    return lines
+
+
+def _usual_day(column: Column) -> float:
+    return float(np.nanmedian(column.values))
 
 
 def _comment(text: str) -> list[str]:

@@ -47,6 +47,7 @@ class Column:
     """Cells such as <0.5."""
     fault: str = ""
     """The cell that is no number. It is a patient's, and stays out of the draft."""
+    is_date: bool = False
 
     def named(self, level: str) -> str:
         return self.labels.get(level, level)

@@ -1,6 +1,6 @@
 """Drafts a study file from one hospital's table, for a person to check and share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
@@ -17,8 +17,10 @@ from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
+from wardfed_deploy.draft.analyses import analyses
 from wardfed_deploy.draft.as_toml import Draft, Groups, text_of
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
+from wardfed_deploy.draft.dates import with_dates
 from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features
 from wardfed_deploy.draft.misleading_columns import doubt
 from wardfed_deploy.draft.questions import open_questions
@@ -35,11 +37,16 @@ def draft_study(
     unknown: Sequence[str] = (),
     features: Sequence[str] = (),
     without: Sequence[str] = (),
+    plan: bool = False,
+    by: str | None = None,
 ) -> str:
     """The text of a study file. It holds column names, levels and placeholders, and no other value.
 
+    A `plan` has several analyses, and `by` is its exposure.
     What needs a second look is also logged. Only the log names a cell or a rare word.
     """
+    if by and not plan:
+        raise WardfedError("--by goes with --plan")
     own = read_settings(columns, OwnNames) if columns else OwnNames()
     table = read_table(data, None, own.columns, label=label, own=own, patient=patient_place)
     if not len(table.rows):
@@ -63,11 +70,21 @@ def draft_study(
         outcome = read_column(table, outcome.name, 0, unknown)
     elif not groups and len(outcome.levels) == 2:
         _check_event(outcome, kind)
-    chosen, left_out = _features(table, outcome, follow_up, features, without)
-    questions = [*open_questions(table, [outcome, *filter(None, [follow_up])], chosen)]
-    draft = Draft(
-        kind, outcome, groups, unknown, advice, follow_up, chosen, left_out, own.columns, questions
-    )
+    outcomes, by = [outcome, *filter(None, [follow_up])], by and _spelt(by, table)
+    named = [_spelt(name, table) for name in features]
+    unwanted = {*(column.name for column in outcomes), *(_spelt(name, table) for name in without)}
+    names = [name for name in dict.fromkeys(named or table.cells.columns) if name not in unwanted]
+    found = [read_column(table, name) for name in names if name != by]
+    found = with_dates(table, found) if plan else found
+    dates = [column for column in found if column.is_date]
+    found = [*_exposure(table, by, unwanted), *(column for column in found if not column.is_date)]
+    chosen, left_out = _features(table, outcome, follow_up, found, {*named, by})
+    if by in left_out:
+        raise WardfedError(f"--by: {by!r} {left_out[str(by)]}")
+    questions = [*open_questions(table, outcomes, chosen)]
+    tables = analyses(kind, outcome, follow_up, chosen.columns, by) if plan else []
+    about_outcome = kind, outcome, groups, unknown, advice, follow_up
+    draft = Draft(*about_outcome, chosen, left_out, own.columns, questions, dates, tables)
     _log_review(draft)
     return text_of(draft)
 
@@ -156,19 +173,31 @@ def _kind(outcome: Column, kind: str | None, follow_up: Column | None, is_groupe
     return kind
 
 
+def _exposure(table: Table, by: str | None, unwanted: Collection[str]) -> list[Column]:
+    if not by:
+        return []
+    if by in unwanted:
+        raise WardfedError(f"--by names the exposure, so {by!r} cannot be the outcome or left out")
+    if not (column := read_column(table, by, MOST_LEVELS)).levels:
+        raise WardfedError(
+            f"--by needs a column with 2 to {MOST_LEVELS} levels, which {by!r} is not"
+        )
+    return [column]
+
+
 def _features(
     table: Table,
     outcome: Column,
     follow_up: Column | None,
-    features: Sequence[str],
-    without: Sequence[str],
+    found: Sequence[Column],
+    trusted: Collection[str | None],
 ) -> tuple[Features, dict[str, str]]:
-    """The features, and why each other column is none. A column named in `features` is trusted."""
+    """The features, and why each other column is none."""
     outcomes = [outcome, *filter(None, [follow_up])]
-    unwanted = {*(column.name for column in outcomes), *(_spelt(name, table) for name in without)}
-    names = dict.fromkeys(_spelt(name, table) for name in features) or table.cells.columns
-    found = [read_column(table, name) for name in names if name not in unwanted]
-    reasons = {c.name: c.unfit or ("" if features else doubt(c, outcome, follow_up)) for c in found}
+    reasons = {
+        c.name: c.unfit or ("" if c.name in trusted else doubt(c, outcome, follow_up))
+        for c in found
+    }
     chosen = usable_features([column for column in found if not reasons[column.name]], outcomes)
     for column in chosen.columns:
         del reasons[column.name]
@@ -194,7 +223,7 @@ def _log_review(draft: Draft) -> None:
         )
     for name, reason in draft.left_out.items():
         log.info("left out: %r %s", name, reason)
-    for question in draft.questions:
+    for question in (*draft.questions, *(each["#"] for each in draft.analyses if "#" in each)):
         log.warning("%s", question.replace("\n", " "))
     for column in (outcome, *chosen.columns):
         if rare := rare_levels(column, chosen.rows):

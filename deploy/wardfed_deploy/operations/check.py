@@ -16,6 +16,7 @@ from wardfed_common.crypto.identity import Role
 from wardfed_common.crypto.kit import Kit, expiry_warning
 from wardfed_common.errors import WardfedError
 from wardfed_common.link.dial import route_up
+from wardfed_common.names import listed
 from wardfed_common.protocol.admission import PROTOCOL
 from wardfed_common.storage import store
 from wardfed_common.storage.state_folder import check_writable
@@ -84,6 +85,8 @@ def _study(kit: Kit, file: Path) -> str:
     agreement = agreement_of(study, file)
     if kit.identity.role == Role.SERVER:
         check_roster(agreement, kit.roster())
+    if study.analysis:
+        return f"{study.name}, a plan of {listed([each.name for each in study.analysis])}"
     return f"{study.name}, a {study.model.kind} model"
 
 

@@ -49,6 +49,11 @@ def _search(vector: Vector) -> _Search:
     return _Search(centre, base, loss, vector[4], length)
 
 
+def was_fresh(progress: Progress) -> bool:
+    """Whether every hospital had a part of its own in the last of these rounds."""
+    return "searches" in progress.notes and bool(progress.notes["searches"][0])
+
+
 @dataclass(frozen=True)
 class NewtonMethod:
     fits: Callable[[], Sequence[Differentiable]]
@@ -138,14 +143,16 @@ class NewtonMethod:
 
     def collinear(self, direction: Vector) -> StudyError:
         where = " within hospitals" if self.within_hospitals else ""
+        # A penalty would then make up an effect for a difference between hospitals.
+        penalty = "" if self.within_hospitals else ", or set l2"
         return StudyError(
-            f"collinear columns: {self._named(direction, 1e-4)}. One of them is constant{where} "
-            "or follows from the others, so take it out of the study, or set model.l2"
+            f"collinear columns: {self._named(direction, 1e-4)}. One of them is constant{where} or follows from the "
+            f"others, so take it out of the model{penalty}"
         )
 
     def _separated(self, direction: Vector) -> StudyError:
         return StudyError(
             f"separation: {self._named(direction, 0.3)} can predict the outcome perfectly for some "
             "patients, so a coefficient is infinite. Group levels, take a column out of the "
-            "study, or set model.l2"
+            "model, or set l2"
         )

@@ -39,7 +39,7 @@ class Task(ABC):
 
     @abstractmethod
     def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
-        """`eta` has a row for each of the model's outputs. `time` is follow-up or exposure."""
+        """`eta` has a row for each of the model's outputs. `time` is the follow-up."""
 
     @abstractmethod
     def _figures(self, sums: Blocks) -> dict[str, float]: ...
@@ -110,10 +110,10 @@ class Numbers(Task):
 
 
 class Counts(Numbers):
-    """The output is a log rate."""
+    """The output is a log count."""
 
     def sums(self, eta: Vector, y: Vector, time: Vector, bins: Bins) -> Blocks:
-        return super().sums(np.exp(np.minimum(eta + np.log(time), _SUREST)), y, time, bins)
+        return super().sums(np.exp(np.minimum(eta, _SUREST)), y, time, bins)
 
     def _figures(self, sums: Blocks) -> dict[str, float]:
         rows, total, _, expected, *_ = sums["regression"]

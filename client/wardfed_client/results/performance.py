@@ -60,9 +60,9 @@ def exact_performance(
     is_held_out: bool,
     unit: str,
     classes: Sequence[str],
-    edges: Vector,
+    edges: Vector | None,
 ) -> Section:
-    """From sums without noise. `edges` are those of the histogram of risk."""
+    """From sums without noise. `edges` are those of the histogram of risk, if it is to be drawn."""
     if not (shown := shown_metrics(metrics, sums, least)):
         return Section("Performance", [f"Fewer than {least} {unit} were evaluated."])
     notes, figures = [], list[str | Figure]()
@@ -72,7 +72,7 @@ def exact_performance(
         notes.append("AUC, sensitivity and specificity are means over the classes.")
     if len(shown) < len(metrics):
         notes.append(f"A dash hides a figure that could give away a count under {least}.")
-    if 0 < len(classes) <= len(COLOURS):
+    if edges is not None and 0 < len(classes) <= len(COLOURS):
         figures = risk_figures(classes, sums["histogram"], edges, least)
     columns = {"Value": dict.fromkeys(metrics, nan) | shown}
     return performance_section(columns, is_held_out, unit, " ".join(notes), figures)

@@ -189,7 +189,7 @@ class Model(Settings):
     factory: str | None = Field(None, pattern=r"^.+\.py:\w+$")
     interactions: tuple[tuple[str, str], ...] = ()
     hospital_intercepts: bool = False
-    standard_errors: Literal["model", "clustered"] = "model"
+    standard_errors: Literal["model", "robust", "clustered"] | None = None
     layers: tuple[Annotated[int, Field(gt=0, le=4096)], ...] = Field((), max_length=20)
     augment: bool = True
     weights: str | None = Field(None, pattern=r"^.+\.safetensors$")

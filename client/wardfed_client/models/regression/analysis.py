@@ -1,61 +1,147 @@
 """A regression as one analysis of a plan."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from wardfed_client.contract import Census, Site
-from wardfed_client.data.tables.rows import no_rows
 from wardfed_client.models.analysis import Analysis, Cases, Chapter, Findings
-from wardfed_client.models.regression.cohort import Regression
+from wardfed_client.models.regression import subgroups
+from wardfed_client.models.regression.comparison import comparison
+from wardfed_client.models.regression.estimates import Estimates
+from wardfed_client.models.regression.families import family_of
+from wardfed_client.models.regression.problem import Solution, holdout_of, solved
+from wardfed_client.models.regression.report.sections import write_results
+from wardfed_client.models.regression.specification import Specification, of_analysis, of_model
+from wardfed_client.models.regression.terms import written
 from wardfed_client.privacy.subsets import Subset
-from wardfed_client.program import Kept, Outcome, Program, Rounds, Sum, unless_ended
+from wardfed_client.program import Outcome, Program
+from wardfed_client.results.performance import shown_metrics
 from wardfed_client.results.small_counts import ShownCounts
-from wardfed_client.settings.sections import Data
-from wardfed_common.wire_pb2 import MEANS, PRODUCTS
+from wardfed_client.settings import analyses
+from wardfed_common.errors import StudyError, WardfedError
+
+MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
 
 
 @dataclass(frozen=True)
-class RegressionAnalysis(Analysis):
+class Regression(Analysis):
     site: Site
-    data: Data
+    spec: Specification
+    by_subgroup: Mapping[str, Specification] = field(default_factory=dict)
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return self.data.used
+        return self.spec.columns
 
     @property
     def width(self) -> int:
-        return self._of(Cases(no_rows(self.data), np.zeros(0, np.uint64))).width
+        return family_of(self.spec).width
 
     @property
     def cells(self) -> list[tuple[str, ...]]:
-        pairs = self.site.study.model.interactions
-        return [pair for pair in pairs if set(pair) <= set(self.data.levels)]
+        return [cell for spec in (self.spec, *self.by_subgroup.values()) for cell in spec.cells]
 
     def subsets(self, cases: Cases) -> list[Subset]:
-        (everyone,) = super().subsets(cases)
-        if not self.data.holdout:
-            return [everyone]
-        held = self._of(cases).held
-        return [everyone, replace(everyone, rows=held), replace(everyone, rows=~held)]
+        check_size(self.site, self.spec, len(cases.rows))
+        (everyone,) = subsets = super().subsets(cases)
+        if self.spec.holdout:
+            held = holdout_of(self.site, self.spec, cases)
+            subsets += [replace(everyone, rows=held, fold=1), replace(everyone, rows=~held, fold=2)]
+        return subsets + [
+            Subset(spec.columns, subgroups.known(cases, column), family_of(spec).width)
+            for column, spec in self.by_subgroup.items()
+        ]
 
     def program(self, cases: Cases, census: Census) -> Program[Findings]:
-        table = self._of(cases)
-        latest = yield Sum(table.statistics)
-        census = Census((yield Kept(latest)), latest, round(latest[0]), census.hospitals)
-        problem, by_gradient = table.problem(census), self.site.study.training.by_gradient
-        if self.site.data:
-            table.check_others(census)
-        progress = yield Rounds(problem.method, MEANS if by_gradient else PRODUCTS)
-        total = yield from unless_ended(Sum(lambda: problem.evaluation(progress)))
+        whole = solved(self.site, self.spec, cases, census)
+        if not self.by_subgroup:
+            return _findings(Results((yield from whole), {}))
+        parts = {
+            column: subgroups.fitted(self.site, spec, column, cases, census)
+            for column, spec in self.by_subgroup.items()
+        }
+        both = yield {"whole": _caught(whole), "subgroups": parts}
+        if isinstance(both["whole"], StudyError):
+            raise both["whole"]
+        return _findings(Results(both["whole"], both["subgroups"]))
 
-        def write(folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
-            outcome = replace(outcome, evaluation=total, history=progress.history)
-            return problem.save(folder, progress, outcome)
 
-        return Findings(write, {} if total is None else problem.metrics(progress, total))
+@dataclass(frozen=True)
+class Results:
+    """A regression's `Findings.write`."""
 
-    def _of(self, cases: Cases) -> Regression:
-        return Regression(self.site, self.data, cases.rows, cases.keys)
+    solution: Solution
+    subgroups: Mapping[str, subgroups.Subgroups | str]
+    against: tuple[Estimates | None, str] | None = None
+
+    def __call__(self, folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
+        found = self.against and comparison(self.solution.estimates, *self.against, outcome)
+        return write_results(folder, self.solution, self.subgroups, found, outcome, counts)
+
+
+def model_analysis(site: Site) -> Regression:
+    assert site.study.data, "the settings refuse a regression without [data]"
+    return Regression(site, _checked(site, of_model(site.study.data, site.study.model)))
+
+
+def regression_analysis(site: Site, settings: analyses.Analysis) -> Regression:
+    assert site.study.table, "the settings refuse a plan without [data]"
+    spec = _checked(site, of_analysis(site.study.table, settings.parsed(site.study.data), settings))
+    return Regression(site, spec, {c: subgroups.within(spec, c) for c in settings.subgroups})
+
+
+def compared(
+    found: Mapping[str, Findings], settings: Sequence[analyses.Analysis]
+) -> Mapping[str, Findings]:
+    """The same findings, where each analysis with `compare` also writes its test."""
+    ours = {name: each.write for name, each in found.items() if isinstance(each.write, Results)}
+    changed = {**found}
+    for each in settings:
+        if each.compare and each.name in ours:
+            other = ours[each.compare].solution.estimates if each.compare in ours else None
+            write = replace(ours[each.name], against=(other, each.compare))
+            changed[each.name] = replace(found[each.name], write=write)
+    return changed
+
+
+def check_size(site: Site, spec: Specification, rows: int) -> None:
+    if rows * len(spec.terms) > MOST_CELLS:
+        raise WardfedError(f"{site.data}: rows times terms is over the limit of {MOST_CELLS:,}")
+
+
+def _findings(results: Results) -> Findings:
+    design, sums = results.solution.estimates.design, results.solution.estimates.sums
+    if sums is None:
+        return Findings(results)
+    shown = shown_metrics(design.task.figures(sums), sums, design.smallest_rows)
+    return Findings(results, shown | {"held_out": float(design.spec.holdout > 0)})
+
+
+def _caught(program: Program[Solution]) -> Program[Solution | StudyError]:
+    try:
+        return (yield from program)
+    except StudyError as error:
+        return error
+
+
+def _checked(site: Site, spec: Specification) -> Specification:
+    training = site.study.training
+    if training.by_gradient and (spec.formula.hospital_intercepts or spec.errors == "clustered"):
+        raise WardfedError(
+            "hospital intercepts and clustered errors need the default training: take algorithm, "
+            "step_size, penalty, local_steps, batch_size, skip_probability and absent out of "
+            "[training]"
+        )
+    if family_of(spec).compares_rows and training.batch_size:
+        raise WardfedError(
+            f"a {spec.kind} model compares each patient with all at risk: remove batch_size"
+        )
+    for term in spec.terms:
+        if all(factor.level == 0 for factor in term.factors):
+            columns = [variable.column for variable in term.variables]
+            raise WardfedError(
+                f"in {spec.name}, {written(term.variables)} has a coefficient for every combination "
+                f"of levels, which is one too many: write {' * '.join(columns)}"
+            )
+    return spec

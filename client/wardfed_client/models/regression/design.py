@@ -1,19 +1,20 @@
 """What every hospital knows once the set-up sum is open, and how its rows become a sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
-from wardfed_client.algorithms.moments import Scaling
+from wardfed_client.algorithms.moments import Scaling, mean_and_variance
 from wardfed_client.algorithms.tasks import Task
 from wardfed_client.data import repeats
 from wardfed_client.data.tables.rows import Rows
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.families.family import Family, Sample
 from wardfed_client.models.regression.terms import Term
-from wardfed_client.settings.sections import Data, Model
+from wardfed_client.models.regression.specification import Specification
+from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -21,8 +22,7 @@ from wardfed_common.crypto.fixed_point import Vector
 @dataclass(frozen=True)
 class Design:
     study: Study
-    data: Data
-    terms: tuple[Term, ...]
+    spec: Specification
     scaling: Scaling
     """Fixed by the study's first set-up sum."""
     first: Blocks
@@ -30,8 +30,21 @@ class Design:
     hospitals: tuple[str, ...]
 
     @property
-    def model(self) -> Model:
-        return self.study.model
+    def data(self) -> Data:
+        return self.spec.data
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.spec.terms
+
+    @property
+    def own_intercepts(self) -> bool:
+        return self.spec.formula.hospital_intercepts
+
+    @property
+    def clusters(self) -> int:
+        """The hospitals that have any of its rows."""
+        return len(self.hospitals) - int(self.latest.get("empty", [0])[0])
 
     @property
     def rows(self) -> int:
@@ -48,20 +61,25 @@ class Design:
     @property
     def has_intercept(self) -> bool:
         """One that all hospitals share."""
-        return self.family.has_intercept and not self.model.hospital_intercepts
+        return self.family.has_intercept and not self.own_intercepts
 
     @property
     def is_clustered(self) -> bool:
-        return self.model.standard_errors == "clustered"
+        return self.spec.errors == "clustered"
 
     @property
     def is_by_patient(self) -> bool:
         """Whether errors are clustered by patient. Hospitals, as clusters, hold whole patients."""
-        return self.patients < self.rows and not self.is_clustered
+        return self.patients < self.rows and self.spec.errors in (None, "robust")
+
+    @property
+    def is_sandwich(self) -> bool:
+        """Whether errors come from the scores of patients, be they of one row or of several."""
+        return self.is_by_patient or (self.spec.errors or self.family.usual_errors) == "robust"
 
     @cached_property
     def family(self) -> Family:
-        return family_of(self.data, self.model).given(self.latest)
+        return family_of(self.spec).given(self.latest)
 
     @property
     def task(self) -> Task:
@@ -76,18 +94,21 @@ class Design:
     def weight(self, own_rows: int) -> float:
         """Of each of a hospital's rows."""
         if self.study.training.weighting == "uniform" and own_rows:
-            return self.rows / len(self.hospitals) / own_rows
+            return self.rows / self.clusters / own_rows
         return 1.0
 
     def null_intercepts(self) -> Vector:
-        return self.family.null_intercepts(self.first)
+        intercepts, offset = self.family.null_intercepts(self.first), self.spec.formula.offset
+        if not offset or not self.family.has_intercept:
+            return intercepts
+        return intercepts - mean_and_variance(self.first, offset)[0] / self.scaling.label_deviation
 
     def initial(self) -> Vector:
         """Of every fit, side by side."""
         start = np.zeros((self.family.outputs, self.has_intercept + len(self.terms)))
         if self.has_intercept:
             start[:, 0] = self.null_intercepts()
-        return np.tile(start.ravel(), 2 if self.data.holdout else 1)
+        return np.tile(start.ravel(), 2 if self.spec.holdout else 1)
 
     def sample(self, rows: Rows) -> Sample:
         ones, scaling = int(self.family.has_intercept), self.scaling
@@ -97,5 +118,6 @@ class Design:
             column = x[:, ones + place]
             np.subtract(term.values(rows.columns), scaling.mean[place], out=column)
             column /= scaling.deviation[place]
-        y = (rows.columns[self.data.label] - scaling.label_mean) / scaling.label_deviation
-        return Sample(x, y, self.family.time(rows.columns))
+        y = (rows.columns[self.spec.label] - scaling.label_mean) / scaling.label_deviation
+        sample, offset = self.family.sample(x, y, rows.columns), self.spec.offset(rows.columns)
+        return sample if offset is None else replace(sample, offset=offset / scaling.label_deviation)

@@ -6,11 +6,11 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.derivatives import minimise
-from wardfed_client.algorithms.moments import level_counts, moments
+from wardfed_client.algorithms.moments import level_counts
 from wardfed_client.algorithms.tasks import Bins, bin_count
 from wardfed_client.data.tables.rows import Mask, Rows
 from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.families.family import Sample, predictors
+from wardfed_client.models.regression.families.family import Sample
 from wardfed_client.models.regression.fits import Fit
 from wardfed_client.models.regression.inference import inference_sums
 from wardfed_common.crypto.fixed_point import Vector
@@ -28,28 +28,32 @@ class LocalFits:
 
 
 def local_fits(design: Design, hospital: str, rows: Rows, held: Mask) -> LocalFits:
-    model, sample = design.model, design.sample(rows)
-    samples = (sample, sample.only(~held)) if design.data.holdout else (sample,)
-    fits = tuple(Fit(design.family, s, model.l2, model.hospital_intercepts) for s in samples)
+    sample = design.sample(rows)
+    samples = (sample, sample.only(~held)) if design.spec.holdout else (sample,)
+    fits = tuple(Fit(design.family, s, design.spec.l2, design.own_intercepts) for s in samples)
     return LocalFits(hospital, rows, held, fits, design.weight(len(rows)))
 
 
-def evaluation_sums(design: Design, local: LocalFits, centre: Vector, inverse: Vector) -> Blocks:
+def evaluation_sums(
+    design: Design, local: LocalFits, centre: Vector, inverse: Vector, is_scored: bool
+) -> Blocks:
     centres, everyone = np.split(centre, len(local.fits)), local.fits[0]
-    coefficients = local.fits[-1].coefficients(centres[-1])
+    sums = inference_sums(
+        design, everyone, centres[0], local.weight, inverse, local.hospital, local.rows.patients
+    )
+    if not is_scored:
+        return sums
+    reported, tested = everyone.coefficients(centres[0]), local.fits[-1].coefficients(centres[-1])
     sample, columns = everyone.sample, local.rows.columns
     return {
-        **inference_sums(
-            design, everyone, centres[0], local.weight, inverse, local.hospital, local.rows.patients
-        ),
-        **_split_sums(design, local.rows),
-        **_score_sums(design, _evaluated(design, local), coefficients, shared_bins(design, centre)),
-        **design.family.extra_sums(columns, sample, centres[0], design.first, design.smallest_rows),
+        **sums,
+        **_score_sums(design, _evaluated(design, local), tested, shared_bins(design, centre)),
+        **design.family.extra_sums(columns, sample, reported, design.first, design.smallest_rows),
     }
 
 
 def shared_bins(design: Design, centre: Vector) -> Bins:
-    count = bin_count(design.latest["rows"][1 if design.data.holdout else 0], design.smallest_rows)
+    count = bin_count(design.latest["rows"][1 if design.spec.holdout else 0], design.smallest_rows)
     if not design.has_intercept:
         return _bins(design, count, 1.0)
     # Slopes on standardised terms tell roughly how far the log odds spread.
@@ -77,32 +81,15 @@ def private_comparison(
     return ours, mine
 
 
-def _split_sums(design: Design, rows: Rows) -> Blocks:
-    """Sealed last, when it is known that no group is small enough to show a patient."""
-    data = design.data
-    if data.split_by is None:
-        return {}
-    groups = [rows.columns[data.split_by] == g for g in range(len(data.levels[data.split_by]))]
-    blocks = {}
-    for column in data.used:
-        values = rows.columns[column]
-        if levels := data.levels.get(column):
-            parts = [np.bincount(values[g].astype(int), minlength=len(levels)) for g in groups]
-            blocks[f"split {column}"] = np.array(parts, dtype=float)
-        else:
-            blocks[f"split {column}"] = np.array([moments(values[group]) for group in groups])
-    return blocks
-
-
 def _evaluated(design: Design, local: LocalFits) -> Sample:
     everyone = local.fits[0].sample
-    return everyone.only(local.held) if design.data.holdout else everyone
+    return everyone.only(local.held) if design.spec.holdout else everyone
 
 
 def _bins(design: Design, count: int, spread: float) -> Bins:
-    counts = level_counts(design.first, design.data.label) if design.task.classes else np.zeros(0)
+    counts = level_counts(design.first, design.spec.label) if design.task.classes else np.zeros(0)
     return Bins(count, spread, np.log(counts / (counts.sum() - counts)))
 
 
 def _score_sums(design: Design, sample: Sample, coefficients: Vector, bins: Bins) -> Blocks:
-    return design.task.sums(predictors(sample.x, coefficients), sample.y, sample.time, bins)
+    return design.family.task_sums(sample, sample.predictors(coefficients), bins)

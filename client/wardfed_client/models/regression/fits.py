@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wardfed_client.algorithms.derivatives import Derivatives
 from wardfed_client.algorithms.sweep import sweep
 from wardfed_client.data.tables.rows import Mask
-from wardfed_client.models.regression.families.family import Family, Sample, predictors
+from wardfed_client.models.regression.families.family import Family, Sample
 from wardfed_common.crypto.fixed_point import Vector
 
 
@@ -34,8 +34,8 @@ class Fit:
             return shared
         slopes, intercepts = shared.reshape(self.family.outputs, -1), np.zeros(self.family.outputs)
         if len(self.sample):
-            offset = predictors(self.sample.x[:, 1:], slopes)
-            intercepts = self.family.own_intercepts(self.sample, offset)
+            eta = self.sample.predictors(np.column_stack([intercepts, slopes]))
+            intercepts = self.family.own_intercepts(self.sample, eta)
         return np.column_stack([intercepts, slopes]).ravel()
 
     def unpenalised(self, coefficients: Vector) -> Derivatives:

@@ -11,6 +11,8 @@ from wardfed_client.algorithms.sweep import sweep, times
 from wardfed_client.contract import Keys
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.fits import Fit
+from wardfed_client.models.regression.terms import Term
+from wardfed_common.study import HANDFUL
 from wardfed_common.crypto.fixed_point import Vector
 
 INTERCEPT = "(intercept)"
@@ -26,7 +28,12 @@ class Coefficient:
     """NaN where the study's settings give none."""
     degrees: float
     """Of Student's t; infinite for the normal distribution."""
-    is_intercept: bool
+    source: Term | None = None
+    """None for an intercept."""
+
+    @property
+    def is_intercept(self) -> bool:
+        return self.source is None
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -69,8 +76,8 @@ def inference_sums(
 ) -> Blocks:
     """`inverse` is that of the last round's pooled Hessian.
 
-    With it a hospital seals its part of each reported variance and no more. The usual sum of
-    squared scores would show, among a few hospitals, the score of each.
+    With it one of a few hospitals seals its part of each reported variance and no more. The usual
+    sum of squared scores would show the score of each.
     """
     coefficients = fit.coefficients(centre)
     plain = fit.unpenalised(coefficients)
@@ -79,13 +86,15 @@ def inference_sums(
     if design.is_clustered:
         influence = to_original(design, design.has_intercept) @ (inverse @ (weight * at.gradient))
         # In standardised units, where the wide format has the resolution for it.
-        blocks["clustered"] = np.square(influence / _units(design))
-    if design.model.hospital_intercepts:
+        influence /= _units(design)
+        products = upper(np.outer(influence, influence))
+        blocks["clustered"] = products if has_covariance(design) else np.square(influence)
+    if design.own_intercepts:
         slots = np.zeros((len(design.hospitals), 3, design.family.outputs))
         if _hides_a_patient(design, fit):
             slots[design.hospitals.index(hospital)] = own_intercepts(design, fit, centre, inverse)
         blocks["intercepts"] = slots
-    if design.is_by_patient:
+    if design.is_sandwich:
         scores = weight * fit.row_scores(coefficients, plain)
         if patients is not None:
             order = np.argsort(patients, kind="stable")
@@ -111,15 +120,14 @@ def coefficient_table(
     design: Design, centre: Vector, sums: Blocks | None, has_inverse: bool
 ) -> list[Coefficient]:
     estimates = in_original_units(design, centre, design.has_intercept)
-    errors = np.sqrt(_variances(design, sums, has_inverse)).reshape(estimates.shape)
-    degrees = len(design.hospitals) - 1 if design.is_clustered else _degrees(design)
-    names = design.shared_terms[: estimates.shape[1]]
+    errors = np.sqrt(covariance(design, sums, has_inverse).diagonal()).reshape(estimates.shape)
+    terms, degrees = [None] * design.has_intercept + [*design.terms], error_degrees(design)
     table = [
-        Coefficient(name or INTERCEPT, outcome, estimate, error, degrees, name is None)
+        Coefficient(term.name if term else INTERCEPT, outcome, estimate, error, degrees, term)
         for outcome, row, row_errors in zip(design.family.outcomes, estimates, errors, strict=True)
-        for name, estimate, error in zip(names, row, row_errors, strict=True)
+        for term, estimate, error in zip(terms, row, row_errors, strict=True)
     ]
-    if sums is not None and design.model.hospital_intercepts:
+    if sums is not None and design.own_intercepts:
         for hospital, slot in zip(design.hospitals, sums["intercepts"], strict=True):
             if slot[0, 0]:
                 table += intercept_rows(design, hospital, slot, sums if has_inverse else None)
@@ -129,31 +137,62 @@ def coefficient_table(
 def intercept_rows(
     design: Design, hospital: str, slot: Vector, sums: Blocks | None
 ) -> list[Coefficient]:
-    """Errors are the model's: a hospital is one cluster, which says nothing of its own spread."""
+    """Errors are the model's: a hospital is one cluster, which says nothing of its own spread.
+
+    Beside robust errors for counts, they are widened by the dispersion.
+    """
     factor = design.scaling.label_deviation**2 * _dispersion(design, sums)
+    if sums is not None and "pearson" in sums and design.spec.errors != "model":
+        factor *= pearson_dispersion(design, sums)
     name = f"(intercept of {hospital})"
     return [
-        Coefficient(name, outcome, estimate, np.sqrt(factor * variance), _degrees(design), True)
+        Coefficient(name, outcome, estimate, np.sqrt(factor * variance), _degrees(design))
         for outcome, (_, estimate, variance) in zip(design.family.outcomes, slot.T, strict=True)
     ]
 
 
-def _variances(design: Design, sums: Blocks | None, has_inverse: bool) -> Vector:
+def hospitals_for_covariance(design: Design) -> int:
+    """So many hospitals' squared scores leave each one's undetermined, as with patients."""
+    return max(HANDFUL, 2 * len(design.shared_terms))
+
+
+def has_covariance(design: Design) -> bool:
+    return not design.is_clustered or design.clusters >= hospitals_for_covariance(design)
+
+
+def covariance(design: Design, sums: Blocks | None, has_inverse: bool) -> Vector:
+    """Of the shared coefficients, in their own units. NaN wherever it is not known."""
+    unknown = np.full((len(design.shared_terms),) * 2, nan)
     if sums is None or (design.is_clustered and not has_inverse):
-        return np.full(len(design.shared_terms), nan)
+        return unknown
     if design.is_clustered:
-        clusters, rows, correction = len(design.hospitals), design.rows, 1.0
+        clusters, rows, correction = design.clusters, design.rows, 1.0
         if design.family.corrects_clusters:  # as Stata and statsmodels do
-            correction = clusters / (clusters - 1) * (rows - 1) / max(1, _spare_rows(design))
-        return correction * sums["clustered"] * np.square(_units(design))
+            correction = clusters / (clusters - 1) * (rows - 1) / max(1, spare_rows(design))
+        total, units = sums["clustered"], _units(design)
+        if not has_covariance(design):
+            np.fill_diagonal(unknown, total)
+        matrix = symmetric(total) if has_covariance(design) else unknown
+        return correction * matrix * np.outer(units, units)
     matrix = to_original(design, design.has_intercept)
     bread = matrix @ sweep(symmetric(sums["hessian"])).inverse
-    if not design.is_by_patient:
-        return _dispersion(design, sums) * (bread @ matrix.T).diagonal()
-    correction = design.patients / (design.patients - 1) if design.family.corrects_clusters else 1.0
-    if design.family.has_dispersion:  # as R's sandwich and survival correct
-        correction *= (design.rows - 1) / max(1, _spare_rows(design))
-    return correction * (bread @ symmetric(sums["by patient"]) @ bread.T).diagonal()
+    if not design.is_sandwich:
+        return _dispersion(design, sums) * symmetric(upper(bread @ matrix.T))
+    correction = 1.0
+    if design.is_by_patient and design.family.corrects_clusters:  # as R's sandwich corrects
+        correction = design.patients / (design.patients - 1)
+        if design.family.has_dispersion:
+            correction *= (design.rows - 1) / max(1, spare_rows(design))
+    return correction * symmetric(upper(bread @ symmetric(sums["by patient"]) @ bread.T))
+
+
+def pearson_dispersion(design: Design, sums: Blocks) -> float:
+    return float(sums["pearson"][0]) / max(1, spare_rows(design))
+
+
+def error_degrees(design: Design) -> float:
+    """Of Student's t, for the shared coefficients."""
+    return design.clusters - 1 if design.is_clustered else _degrees(design)
 
 
 def _dispersion(design: Design, sums: Blocks | None) -> float:
@@ -162,20 +201,20 @@ def _dispersion(design: Design, sums: Blocks | None) -> float:
         return nan
     if not design.family.has_dispersion:
         return 1.0
-    return 2 * sums["loss"][0] / _spare_rows(design) if _spare_rows(design) > 0 else nan
+    return 2 * sums["loss"][0] / spare_rows(design) if spare_rows(design) > 0 else nan
 
 
 def _units(design: Design) -> Vector:
     return to_original(design, design.has_intercept).diagonal()
 
 
-def _spare_rows(design: Design) -> int:
-    own = len(design.hospitals) * design.family.outputs * design.model.hospital_intercepts
+def spare_rows(design: Design) -> int:
+    own = design.clusters * design.family.outputs * design.own_intercepts
     return design.rows - len(design.shared_terms) - own
 
 
 def _degrees(design: Design) -> float:
-    return _spare_rows(design) if design.family.has_dispersion else inf
+    return spare_rows(design) if design.family.has_dispersion else inf
 
 
 def _hides_a_patient(design: Design, fit: Fit) -> bool:

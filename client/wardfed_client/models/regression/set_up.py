@@ -7,6 +7,7 @@ before anyone could know that the level is rare.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from statistics import pvariance
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +23,15 @@ from wardfed_client.algorithms.moments import (
 from wardfed_client.data import repeats
 from wardfed_client.data.tables.rows import Columns, Mask, Rows
 from wardfed_client.models.regression.families import family_of
-from wardfed_client.models.regression.terms import Factor, Term
-from wardfed_client.settings.sections import Data, Model
+from wardfed_client.models.regression.specification import Specification
+from wardfed_client.models.regression.terms import Factor, Term, level_factor
 from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
 from wardfed_common.errors import WardfedError
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Patients by the level of one column, or by the levels of two that interact."""
+    """Patients by the level of one column, or by the levels of several that interact."""
 
     key: str
     names: tuple[str, ...]
@@ -42,48 +43,69 @@ class Grouping:
         return np.ravel_multi_index(places, self.shape)
 
 
-def groupings(data: Data, model: Model) -> Iterator[Grouping]:
-    levels = data.levels
-    pairs = [pair for pair in model.interactions if set(pair) <= set(levels)]
-    for columns in (*((column,) for column in levels), *pairs):
+def groupings(spec: Specification) -> Iterator[Grouping]:
+    levels = spec.levels
+    for columns in (*((column,) for column in levels), *spec.cells):
         named = product(*([f"{c}={level}" for level in levels[c]] for c in columns))
         key = "levels " + "\n".join(columns)
         shape = tuple(len(levels[column]) for column in columns)
         yield Grouping(key, tuple(" with ".join(names) for names in named), columns, shape)
 
 
-def summarise(rows: Rows, held: Mask, data: Data, model: Model) -> Blocks:
+def summarise(rows: Rows, held: Mask, spec: Specification) -> Blocks:
+    """A computed column's moments are zeros, as it may yet prove to rest on a few patients."""
+    # Stored totals had counts of rows that were left out, and their places are kept.
     blocks: dict[str, Vector] = {
-        "rows": np.array([len(rows), held.sum(), rows.excluded, rows.dropped], dtype=float),
-        "missing": rows.missing,
+        "rows": np.array([len(rows), held.sum(), 0, 0], dtype=float),
+        "unused": np.zeros(len(spec.summed)),
     }
-    for column in data.used:
-        if column not in data.levels:
-            blocks[f"moments {column}"] = moments(rows.columns[column])
+    for column in spec.summed:
+        if column not in spec.levels:
+            values = np.zeros(0) if column in spec.computed else rows.columns[column]
+            blocks[f"moments {column}"] = moments(values)
             if blocks[f"moments {column}"][1] >= WIDE_LIMIT:
                 raise WardfedError(
                     f"the values of {column!r} are too large to be summed: their squares must "
                     f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
                 )
-    for column in data.numeric:
+    for column in spec.numeric:
         masks = unusual(rows, column)
         tally = [[np.count_nonzero(mask & among) for mask in masks] for among in (True, held)]
         blocks[f"unusual {column}"] = np.array(tally, dtype=float)
-    for grouping in groupings(data, model):
+    for grouping in groupings(spec):
         groups, size = grouping.groups(rows.columns), len(grouping.names)
         counts = [np.bincount(part, minlength=size) for part in (groups, groups[held])]
         blocks[grouping.key] = np.array(counts, dtype=float)
-    return blocks | _repeats(rows, held, data, model)
+    hospitals = {"empty": np.array([not len(rows)], float), "constant": _constant(rows, spec)}
+    return blocks | _repeats(rows, held, spec) | hospitals
 
 
-def _repeats(rows: Rows, held: Mask, data: Data, model: Model) -> dict[str, Vector]:
+def compared_within(spec: Specification) -> list[Term]:
+    """What must vary within a hospital's strata, where each has a baseline of its own."""
+    if family_of(spec).has_intercept and not spec.formula.hospital_intercepts:
+        return []
+    terms = [term for term in spec.terms if not term.bends]
+    alone = (term.factors[0] for term in terms if len(term.factors) == 1)
+    references = [level_factor(each.column, spec.levels, 0) for each in alone if each.level == 1]
+    return [*terms, *(Term((reference,)) for reference in references)]
+
+
+def _constant(rows: Rows, spec: Specification) -> Vector:
+    strata = [rows.columns[column] for column in spec.formula.strata]
+    order = np.lexsort(strata) if strata else slice(None)
+    together = np.logical_and.reduce([np.diff(stratum[order]) == 0 for stratum in strata])
+    steps = (np.diff(term.values(rows.columns)[order]) for term in compared_within(spec))
+    return np.array([not (together & (step != 0)).any() for step in steps], float)
+
+
+def _repeats(rows: Rows, held: Mask, spec: Specification) -> dict[str, Vector]:
     """A group's repeated rows are given only where it has so few patients that they matter.
 
     Given everywhere, they would show every level of a hospital's only patient with two rows.
     """
     patients = np.zeros(0, np.uint64) if rows.patients is None else rows.patients
     blocks = repeats.sums(patients, held[: len(patients)])
-    has_any, enough = blocks["repeats"][0] > 0, max(data.smallest_count, 2)
+    has_any, enough = blocks["repeats"][0] > 0, max(spec.data.smallest_count, 2)
 
     def among(group: Mask) -> int:
         count = len(np.unique(patients[group]))
@@ -93,9 +115,9 @@ def _repeats(rows: Rows, held: Mask, data: Data, model: Model) -> dict[str, Vect
         found = [[among(group), among(group & held)] for group in groups] if has_any else []
         blocks[f"repeats {key}"] = np.array(found or np.zeros((size, 2)), float).T
 
-    for column in data.numeric:
+    for column in spec.numeric:
         add(f"unusual {column}", 2, (rows.columns[column] != value for value in (0, 1)))
-    for grouping in groupings(data, model):
+    for grouping in groupings(spec):
         size = len(grouping.names)
         add(grouping.key, size, (grouping.groups(rows.columns) == k for k in range(size)))
     return blocks
@@ -111,22 +133,28 @@ def unusual(rows: Rows, column: str) -> tuple[Mask, Mask]:
     return rows.columns[column] != 0, rows.columns[column] != 1
 
 
-def scaling(total: Blocks, terms: tuple[Term, ...], data: Data, model: Model) -> Scaling:
-    """An interaction is scaled as if its two columns were independent."""
+def scaling(total: Blocks, spec: Specification) -> Scaling:
+    """An interaction is scaled as if its columns were independent.
+
+    A spline's bend is centred where its column is, and scaled by its spread between the knots.
+    """
 
     def first_two(factor: Factor) -> tuple[float, float]:
-        if factor.level is None:
-            return mean_and_variance(total, factor.column)
-        share = level_counts(total, factor.column)[factor.level] / total["rows"][0]
-        return share, share * (1 - share)
+        if factor.level is not None:
+            share = level_counts(total, factor.column)[factor.level] / total["rows"][0]
+            return share, share * (1 - share)
+        mean, variance = mean_and_variance(total, factor.column)
+        if factor.bend is None:
+            return mean, variance
+        return factor.of(np.array([mean]))[0], pvariance(factor.of(np.array(factor.knots)).tolist())
 
     means, variances = [], []
-    for term in terms:
+    for term in spec.terms:
         (m, v), *others = map(first_two, term.factors)
         for n, w in others:
             m, v = m * n, v * w + v * n * n + w * m * m
         means.append(m)
         variances.append(v)
-    is_amount = family_of(data, model).label_is_amount
-    mean, variance = mean_and_variance(total, data.label) if is_amount else (0.0, 1.0)
+    is_amount = family_of(spec).label_is_amount
+    mean, variance = mean_and_variance(total, spec.label) if is_amount else (0.0, 1.0)
     return scaling_of(np.array([*means, mean]), np.sqrt([*variances, variance]))

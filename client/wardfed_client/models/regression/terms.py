@@ -1,43 +1,98 @@
-"""The columns of the design matrix: numbers, levels against their reference, and interactions."""
+"""The columns of the design matrix: numbers, splines, levels and their products, as R has them."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 
+import numpy as np
+
 from wardfed_client.data.tables.rows import Columns
-from wardfed_client.settings.sections import Data, Model
+from wardfed_client.models.regression.splines import bend
+from wardfed_client.settings.formula import Formula, Variable
 from wardfed_common.crypto.fixed_point import Vector
+
+Levels = Mapping[str, Sequence[str]]
+Knots = Mapping[Variable, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A numeric column, or whether a row has one level of a categorical column."""
+    """A numeric column, one of its spline's bends, or whether a row has one level of a column."""
 
     column: str
-    level: int | None
     name: str
+    level: int | None = None
+    bend: int | None = None
+    knots: tuple[float, ...] = ()
+    """Of a bend. Empty until the pooled quantiles are known."""
 
-    def values(self, columns: Columns) -> Vector:
-        values = columns[self.column]
+    def of(self, values: Vector) -> Vector:
+        if self.bend is not None:
+            return bend(values, self.knots, self.bend)
         return values if self.level is None else (values == self.level).astype(float)
 
 
 @dataclass(frozen=True)
 class Term:
     factors: tuple[Factor, ...]
+    variables: tuple[Variable, ...] = ()
+    """The formula's term that it is a column of."""
 
     @property
     def name(self) -> str:
         return " × ".join(factor.name for factor in self.factors)
 
+    @property
+    def bends(self) -> bool:
+        return any(factor.bend is not None for factor in self.factors)
+
+    @property
+    def lacks_knots(self) -> bool:
+        return any(factor.bend is not None and not factor.knots for factor in self.factors)
+
     def values(self, columns: Columns) -> Vector:
-        first, *others = (factor.values(columns) for factor in self.factors)
-        return first * others[0] if others else first
+        return reduce(np.multiply, (factor.of(columns[factor.column]) for factor in self.factors))
 
 
-def terms_of(data: Data, model: Model) -> tuple[Term, ...]:
-    factors = {column: [Factor(column, None, column)] for column in data.numeric}
-    for column, levels in data.categorical.items():
-        factors[column] = [Factor(column, i, f"{column}={n}") for i, n in enumerate(levels) if i]
-    alone = (Term((factor,)) for group in factors.values() for factor in group)
-    pairs = (Term(pair) for a, b in model.interactions for pair in product(factors[a], factors[b]))
-    return (*alone, *pairs)
+def terms_of(formula: Formula, levels: Levels, knots: Knots) -> tuple[Term, ...]:
+    return tuple(
+        Term(factors, formula.terms[place])
+        for place in range(len(formula.terms))
+        for factors in product(*_coded(formula, place, levels, knots))
+    )
+
+
+def written(variables: Sequence[Variable], title: Callable[[str], str] = str) -> str:
+    """A term as a formula has it, such as "arm:rcs(age, 4)"."""
+
+    def one(variable: Variable) -> str:
+        if variable.knots is None:
+            return title(variable.column)
+        knots = ", ".join(f"{knot:.15g}" for knot in np.atleast_1d(variable.knots))
+        return f"rcs({title(variable.column)}, {knots})"
+
+    return ":".join(map(one, variables))
+
+
+def level_factor(column: str, levels: Levels, level: int) -> Factor:
+    return Factor(column, f"{column}={levels[column][level]}", level)
+
+
+def _coded(formula: Formula, place: int, levels: Levels, knots: Knots) -> Iterator[list[Factor]]:
+    """A column loses its reference level where the rest of the term is within an earlier one.
+
+    So `a + a:b` gives the effect of b at each level of a, and `a * b` how those effects differ.
+    """
+    term, strata = formula.terms[place], {*map(Variable, formula.strata)}
+    earlier = [strata, *map(set, formula.terms[:place])]
+    for variable in term:
+        column = variable.column
+        if column in levels:
+            first = any({*term} - {variable} <= other for other in earlier)
+            yield [level_factor(column, levels, k) for k in range(first, len(levels[column]))]
+            continue
+        given = variable.knots or ()
+        count, at = (given, knots.get(variable, ())) if isinstance(given, int) else (len(given), given)
+        bends = [Factor(column, column + "'" * (k + 1), bend=k, knots=at) for k in range(count - 2)]
+        yield [Factor(column, column), *bends]

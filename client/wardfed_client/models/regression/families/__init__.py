@@ -5,7 +5,7 @@ from wardfed_client.models.regression.families.family import Family
 from wardfed_client.models.regression.families.linear import Linear
 from wardfed_client.models.regression.families.logistic import Logistic
 from wardfed_client.models.regression.families.poisson import Poisson
-from wardfed_client.settings.sections import Data, Model
+from wardfed_client.models.regression.specification import Specification
 from wardfed_common.errors import WardfedError
 
 FAMILIES: dict[str, type[Family]] = {
@@ -16,7 +16,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(data: Data, model: Model) -> Family:
-    if model.kind not in FAMILIES:
-        raise WardfedError(f"a regression is one of {', '.join(FAMILIES)}, not {model.kind!r}")
-    return FAMILIES[model.kind](data)
+def family_of(spec: Specification) -> Family:
+    if spec.kind not in FAMILIES:
+        raise WardfedError(f"a regression is one of {', '.join(FAMILIES)}, not {spec.kind!r}")
+    return FAMILIES[spec.kind](spec)

@@ -24,11 +24,14 @@ class Cox(Family):
 
     def order(self, columns: Columns) -> NDArray[np.intp]:
         """The longest follow-up first, so that a risk set is a running sum."""
-        return np.argsort(-columns[str(self.data.time)], kind="stable")
+        return np.argsort(-columns[str(self.spec.formula.time)], kind="stable")
 
-    def time(self, columns: Columns) -> Vector:
+    def sample(self, x: Vector, y: Vector, columns: Columns) -> Sample:
+        return Sample(x, y, self._time(columns))
+
+    def _time(self, columns: Columns) -> Vector:
         """Times that differ by rounding error take the earliest of them, as in R's `aeqSurv`."""
-        times = columns[str(self.data.time)]
+        times = columns[str(self.spec.formula.time)]
         if not len(distinct := np.unique(times)):
             return times
         is_new = np.diff(distinct, prepend=-np.inf) > _TIED_WITHIN * max(1.0, distinct.mean())
@@ -48,7 +51,7 @@ class Cox(Family):
     ) -> Blocks:
         """For the test of proportional hazards. Times are centred so that less cancels."""
         risks = _Risks(sample, coefficients)
-        times = sample.time[risks.events] - mean_and_variance(first, str(self.data.time))[0]
+        times = sample.time[risks.events] - mean_and_variance(first, str(self.spec.formula.time))[0]
         gradients, hessians = zip(*(risks.slopes(times**power) for power in range(3)), strict=True)
         return {
             "gradients by time": np.array(gradients[:2]),
@@ -58,19 +61,19 @@ class Cox(Family):
     def task(self, label_deviation: float = 1.0) -> Task:
         return Ranking()
 
-    def predictions(self, eta: Vector, columns: Columns) -> pl.DataFrame:
+    def predictions(self, eta: Vector) -> pl.DataFrame:
         return pl.DataFrame({"prediction": np.exp(eta[0])})
 
     @property
     def description(self) -> str:
         return (
             "a Cox model, stratified by hospital and with Efron's rule for ties, of the time "
-            f"{self.data.time} to {self.data.label}={self.classes[1]}"
+            f"{self.spec.formula.time} to {self.spec.label}={self.classes[1]}"
         )
 
     @property
     def contrast(self) -> str:
-        censored, event = (f"{self.data.label}={name}" for name in self.classes)
+        censored, event = (f"{self.spec.label}={name}" for name in self.classes)
         return f"Hazard of {event}, with {censored} as censored."
 
 
@@ -90,7 +93,7 @@ class _Risks:
             np.arange(len(self._tied)) - self._firsts.repeat(self._ties)
         ) * self._share
 
-        eta = sample.x @ coefficients
+        (eta,) = sample.predictors(coefficients)
         eta = np.maximum(eta - eta.max(initial=-np.inf), _LOWEST)
         self._risk = np.exp(eta)
         self._total = self._among_those_at_risk(self._risk)

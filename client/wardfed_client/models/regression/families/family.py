@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.derivatives import Derivatives
-from wardfed_client.algorithms.tasks import Task
+from wardfed_client.algorithms.tasks import Bins, Task
 from wardfed_client.data.tables.rows import Columns
-from wardfed_client.settings.sections import Data
+from wardfed_client.models.regression.specification import Specification
 from wardfed_common.crypto.fixed_point import Vector
 
 
@@ -30,6 +30,7 @@ class Sample:
     """Where rows enter late: each is at risk after its start, and up to its time."""
     strata: Vector | None = None
     """A whole number for each row. Only rows of one stratum are compared."""
+    offset: Vector | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -39,10 +40,15 @@ class Sample:
             self, **{k: part[keep] for k, part in vars(self).items() if part is not None}
         )
 
+    def predictors(self, coefficients: Vector) -> Vector:
+        """A row for each output, a column for each patient."""
+        eta = coefficients.reshape(-1, self.x.shape[1]) @ self.x.T
+        return eta if self.offset is None else eta + self.offset
+
 
 @dataclass(frozen=True)
 class Family(ABC):
-    data: Data
+    spec: Specification
 
     title: ClassVar[str]
     ratio = ""  # what the exp of a slope is called; empty where a slope is a difference
@@ -52,19 +58,33 @@ class Family(ABC):
     label_is_count = False  # it is a whole number, and its total a count that may be too small
     compares_rows = False  # the loss is no sum of each row's own, so it has no batches
     corrects_clusters = True  # clustered errors are widened for there being few clusters
+    usual_errors = "model"
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return (*(self.data.classes or ()),)
+        return self.spec.levels.get(self.spec.label, ())
 
     @property
     def outcomes(self) -> tuple[str, ...]:
         """A name for each output, which is a linear predictor."""
-        return (self.data.label,)
+        return (self.spec.label,)
 
     @property
     def outputs(self) -> int:
         return len(self.outcomes)
+
+    @property
+    def width(self) -> int:
+        """The number of coefficients, with one intercept for each output that has any."""
+        return (len(self.spec.terms) + self.has_intercept) * self.outputs
+
+    @property
+    def label_title(self) -> str:
+        return self.spec.data.title(self.spec.label)
+
+    @property
+    def class_titles(self) -> list[str]:
+        return [self.spec.data.level_title(self.spec.label, name) for name in self.classes]
 
     def given(self, latest: Blocks) -> Self:
         """Ready to fit these patients."""
@@ -74,10 +94,9 @@ class Family(ABC):
         """The one that a sample's rows must be in."""
         return slice(None)
 
-    def time(self, columns: Columns) -> Vector:
-        """Each row's follow-up or exposure."""
-        exposure = self.data.exposure
-        return columns[exposure] if exposure else np.ones(len(columns[self.data.features[0]]))
+    def sample(self, x: Vector, y: Vector, columns: Columns) -> Sample:
+        """With no offset yet."""
+        return Sample(x, y, np.ones(len(y)))
 
     @abstractmethod
     def derivatives(self, sample: Sample, coefficients: Vector) -> Derivatives: ...
@@ -95,8 +114,8 @@ class Family(ABC):
         """Of the model with no terms. A logarithm is rounded, as its last bit varies by machine."""
         return np.zeros(1)
 
-    def own_intercepts(self, sample: Sample, offset: Vector) -> Vector:
-        """Those that fit these rows best, where the slopes give `offset`.
+    def own_intercepts(self, sample: Sample, eta: Vector) -> Vector:
+        """Those that fit these rows best, where the slopes and the offset give `eta`.
 
         Where a class never occurs, or no event does, the intercept is so extreme that those rows
         add nothing: the limit that a pooled fit with one dummy a hospital runs towards.
@@ -113,11 +132,18 @@ class Family(ABC):
         """For the end of the evaluation sum. `least` is the smallest count that may be shown."""
         return {}
 
+    def log_likelihood(self, sums: Blocks, rows: int, label_deviation: float) -> float:
+        """From the total of the evaluation sum."""
+        return -float(sums["loss"][0])
+
+    def task_sums(self, sample: Sample, eta: Vector, bins: Bins) -> Blocks:
+        return self.task().sums(eta, sample.y, sample.time, bins)
+
     @abstractmethod
     def task(self, label_deviation: float = 1.0) -> Task: ...
 
     @abstractmethod
-    def predictions(self, eta: Vector, columns: Columns) -> pl.DataFrame: ...
+    def predictions(self, eta: Vector) -> pl.DataFrame: ...
 
     @property
     @abstractmethod
@@ -128,8 +154,3 @@ class Family(ABC):
     def contrast(self) -> str:
         """Which class is set against which: the other way round, every ratio is inverted."""
         return ""
-
-
-def predictors(x: Vector, coefficients: Vector) -> Vector:
-    """A row for each output, a column for each patient."""
-    return coefficients.reshape(-1, x.shape[1]) @ x.T

@@ -9,7 +9,7 @@ import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.derivatives import Derivatives, weighted_square
-from wardfed_client.models.regression.families.family import Family, Sample, predictors
+from wardfed_client.models.regression.families.family import Family, Sample
 from wardfed_common.crypto.fixed_point import Vector
 
 NEVER = 1e-30  # stands for the count of an outcome that a hospital never saw
@@ -28,10 +28,8 @@ class Glm(Family):
     @abstractmethod
     def pointwise(self, sample: Sample, eta: Vector) -> Pointwise: ...
 
-    def derivatives(
-        self, sample: Sample, coefficients: Vector, offset: Vector | float = 0.0
-    ) -> Derivatives:
-        at = self.pointwise(sample, predictors(sample.x, coefficients) + offset)
+    def derivatives(self, sample: Sample, coefficients: Vector) -> Derivatives:
+        at = self.pointwise(sample, sample.predictors(coefficients))
         outputs, width = self.outputs, sample.x.shape[1]
         hessian = np.empty((outputs, width, outputs, width))
         for a, b in combinations_with_replacement(range(outputs), 2):
@@ -40,11 +38,11 @@ class Glm(Family):
         return Derivatives(at.loss, (at.residual @ sample.x).ravel(), hessian.reshape(size, size))
 
     def slope(self, sample: Sample, coefficients: Vector) -> tuple[float, Vector]:
-        at = self.pointwise(sample, predictors(sample.x, coefficients))
+        at = self.pointwise(sample, sample.predictors(coefficients))
         return at.loss, (at.residual @ sample.x).ravel()
 
     def row_scores(self, sample: Sample, coefficients: Vector) -> Vector:
-        at = self.pointwise(sample, predictors(sample.x, coefficients))
+        at = self.pointwise(sample, sample.predictors(coefficients))
         return np.hstack([residual[:, None] * sample.x for residual in at.residual])
 
 

@@ -1,5 +1,7 @@
 """Least squares, on a standardised label."""
 
+from math import inf, log, pi
+
 import numpy as np
 import polars as pl
 
@@ -26,15 +28,19 @@ class Linear(BoundedGlm):
     def curvature(self, first: Blocks) -> float:
         return 1.0
 
-    def own_intercepts(self, sample: Sample, offset: Vector) -> Vector:
-        return np.asarray(sample.y.mean() - offset.mean(axis=1))
+    def own_intercepts(self, sample: Sample, eta: Vector) -> Vector:
+        return np.asarray(sample.y.mean() - eta.mean(axis=1))
+
+    def log_likelihood(self, sums: Blocks, rows: int, label_deviation: float) -> float:
+        variance = 2 * sums["loss"][0] / rows * label_deviation * label_deviation
+        return -rows / 2 * (log(2 * pi * variance) + 1) if variance > 0 else inf
 
     def task(self, label_deviation: float = 1.0) -> Task:
         return Numbers(label_deviation)
 
-    def predictions(self, eta: Vector, columns: Columns) -> pl.DataFrame:
+    def predictions(self, eta: Vector) -> pl.DataFrame:
         return pl.DataFrame({"prediction": eta[0]})
 
     @property
     def description(self) -> str:
-        return f"a linear regression of {self.data.label}"
+        return f"a linear regression of {self.label_title}"

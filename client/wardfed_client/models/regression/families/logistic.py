@@ -43,18 +43,18 @@ class Logistic(BoundedGlm):
         return 1.0 if self.outputs == 1 else sqrt(2)
 
     def curvature(self, first: Blocks) -> float:
-        rarest = float(level_counts(first, self.data.label).min() / first["rows"][0])
+        rarest = float(level_counts(first, self.spec.label).min() / first["rows"][0])
         return min(max(3 * (rarest * (1 - rarest)), 0.1), 0.25) if self.outputs == 1 else 1 / 3
 
     def null_intercepts(self, first: Blocks) -> Vector:
-        counts = level_counts(first, self.data.label)
+        counts = level_counts(first, self.spec.label)
         return np.array([round(log(count / counts[0]), 6) for count in counts[1:]])
 
-    def own_intercepts(self, sample: Sample, offset: Vector) -> Vector:
+    def own_intercepts(self, sample: Sample, eta: Vector) -> Vector:
         counts = np.bincount(sample.y.astype(int), minlength=len(self.classes))
-        logs, ones = np.log(np.maximum(counts, NEVER)), replace(sample, x=sample.x[:, :1])
-        start = logs[1:] - logs[0] - offset.mean(axis=1)
-        return minimise(lambda intercepts: self.derivatives(ones, intercepts, offset), start)
+        logs, ones = np.log(np.maximum(counts, NEVER)), replace(sample, x=sample.x[:, :1], offset=eta)
+        start = logs[1:] - logs[0] - eta.mean(axis=1)
+        return minimise(lambda intercepts: self.derivatives(ones, intercepts), start)
 
     def rarest_outcome(self, y: Vector) -> int:
         return int(np.bincount(y.astype(int), minlength=len(self.classes)).min())
@@ -62,18 +62,18 @@ class Logistic(BoundedGlm):
     def task(self, label_deviation: float = 1.0) -> Task:
         return Classes(self.classes)
 
-    def predictions(self, eta: Vector, columns: Columns) -> pl.DataFrame:
+    def predictions(self, eta: Vector) -> pl.DataFrame:
         return class_predictions(self.classes, np.exp(log_probabilities(eta)))
 
     @property
     def description(self) -> str:
         return (
-            f"a {'multinomial ' * (self.outputs > 1)}logistic regression of {self.data.label} "
-            f"({', '.join(self.outcomes)} against {self.classes[0]})"
+            f"a {'multinomial ' * (self.outputs > 1)}logistic regression of {self.label_title} "
+            f"({', '.join(self.class_titles[1:])} against {self.class_titles[0]})"
         )
 
     @property
     def contrast(self) -> str:
-        reference, *others = (f"{self.data.label}={name}" for name in self.classes)
+        reference, *others = (f"{self.label_title}={name}" for name in self.class_titles)
         each = ", each" * (len(others) > 1)
         return f"Odds of {', and of '.join(others)}{each} against {reference}."

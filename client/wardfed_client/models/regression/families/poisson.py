@@ -1,4 +1,4 @@
-"""Poisson regression of a count, with the log of its exposure as an offset."""
+"""Poisson regression of a count, usually with the log of its exposure as an offset."""
 
 from dataclasses import dataclass, replace
 from math import inf, log
@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import polars as pl
+from scipy.special import gammaln, xlogy
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.tasks import Counts, Task
@@ -23,14 +24,15 @@ class Poisson(Glm):
 
     title, ratio = "Poisson", "Rate ratio"
     label_is_count = True
+    usual_errors = "robust"  # counts of patients' events nearly always vary more than Poisson's
 
     def given(self, latest: Blocks) -> Self:
         """At the optimum, expected counts add up to the observed ones."""
-        events = latest[f"moments {self.data.label}"][0]
+        events = latest[f"moments {self.spec.label}"][0]
         return replace(self, ceiling=1 + log(events * latest["rows"][0]))
 
     def pointwise(self, sample: Sample, eta: Vector) -> Pointwise:
-        y, eta = sample.y, eta + np.log(sample.time)
+        y = sample.y
         over = np.maximum(eta - self.ceiling, 0)
         mean = np.exp(eta - over)
         # Half the deviance, which unlike the likelihood stays small for large counts.
@@ -38,23 +40,34 @@ class Poisson(Glm):
         return Pointwise(loss.sum(), mean * (1 + over) - y, lambda a, b: mean[0])
 
     def null_intercepts(self, first: Blocks) -> Vector:
-        exposure = first[f"moments {self.data.exposure}" if self.data.exposure else "rows"][0]
-        return np.array([round(log(first[f"moments {self.data.label}"][0] / exposure), 6)])
+        exposure = first[f"moments {self.spec.exposure}" if self.spec.exposure else "rows"][0]
+        return np.array([round(log(first[f"moments {self.spec.label}"][0] / exposure), 6)])
 
-    def own_intercepts(self, sample: Sample, offset: Vector) -> Vector:
-        expected = np.logaddexp.reduce(offset + np.log(sample.time), axis=1)
+    def own_intercepts(self, sample: Sample, eta: Vector) -> Vector:
+        expected = np.logaddexp.reduce(eta, axis=1)
         return np.asarray(np.log(max(sample.y.sum(), NEVER)) - expected)
 
     def rarest_outcome(self, y: Vector) -> int:
         return int(np.count_nonzero(y))
 
+    def extra_sums(
+        self, columns: Columns, sample: Sample, coefficients: Vector, first: Blocks, least: int
+    ) -> Blocks:
+        y, mean = sample.y, self.pointwise(sample, sample.predictors(coefficients)).weight(0, 0)
+        # Bounded, so that a fit that is far from its end still has a sum that can be sealed.
+        pearson = np.square(y - mean) / np.maximum(mean, 1e-12)
+        saturated = xlogy(y, y) - y - gammaln(y + 1)
+        return {"pearson": np.array([pearson.sum()]), "saturated": np.array([saturated.sum()])}
+
+    def log_likelihood(self, sums: Blocks, rows: int, label_deviation: float) -> float:
+        return float(sums["saturated"][0] - sums["loss"][0])
+
     def task(self, label_deviation: float = 1.0) -> Task:
         return Counts()
 
-    def predictions(self, eta: Vector, columns: Columns) -> pl.DataFrame:
-        return pl.DataFrame({"prediction": np.exp(eta[0]) * self.time(columns)})
+    def predictions(self, eta: Vector) -> pl.DataFrame:
+        return pl.DataFrame({"prediction": np.exp(eta[0])})
 
     @property
     def description(self) -> str:
-        offset = f", with log({self.data.exposure}) as an offset," if self.data.exposure else ""
-        return f"a Poisson regression of {self.data.label}{offset}"
+        return f"a Poisson regression of {self.label_title}"

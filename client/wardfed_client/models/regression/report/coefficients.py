@@ -1,94 +1,101 @@
-"""A regression's coefficients: in coefficients.csv, in the report's table and as a forest plot."""
+"""A regression's coefficients in the report, under their display names and in their units."""
 
 from collections.abc import Sequence
-from math import nan
-from pathlib import Path
+from dataclasses import replace
+from math import prod
 
 import numpy as np
-import polars as pl
 
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.inference import Coefficient
+from wardfed_client.models.regression.terms import Factor
 from wardfed_client.results.figures.forest import Estimate, forest_plots
 from wardfed_client.results.formats import number, p_value, with_interval
 from wardfed_client.results.page import Section, Table
-from wardfed_client.results.spreadsheet import as_csv
-
-
-def write_coefficients(
-    folder: Path, design: Design, coefficients: Sequence[Coefficient], converged: bool
-) -> None:
-    """A private study has no standard errors and no test of convergence, so it lacks those."""
-    ratio, lines = design.family.ratio.lower().replace(" ", "_"), []
-    for row in coefficients:
-        line = {
-            "term": row.term,
-            "outcome": row.outcome,
-            "estimate": row.estimate,
-            "std_error": row.error,
-            "ci_low": row.interval[0],
-            "ci_high": row.interval[1],
-            "p_value": row.p_value,
-        }
-        if ratio:
-            effect = _effect(design, row)
-            values = [nan] * 3 if row.is_intercept else [effect.value, effect.low, effect.high]
-            line |= zip((ratio, f"{ratio}_low", f"{ratio}_high"), values, strict=True)
-        lines.append(line | {"converged": converged})
-    frame = pl.DataFrame(lines).fill_nan(None)
-    if design.study.privacy:
-        frame = frame.select("term", "outcome", "estimate", *[ratio] * bool(ratio))
-    (folder / "coefficients.csv").write_text(as_csv(frame), "utf-8")
 
 
 def coefficient_section(design: Design, coefficients: Sequence[Coefficient]) -> Section:
-    note = f"{design.family.contrast} The same table is in coefficients.csv, unrounded.".strip()
+    units = " and in the columns' own units" * any(map(design.data.per.get, design.spec.features))
+    note = f"{design.family.contrast} The same table is in coefficients.csv, unrounded{units}."
     if design.study.privacy:
         note += (
             " These carry noise and, where it is large, are shrunk towards no effect. They serve "
             "prediction: with no standard errors, they cannot show that an effect exists."
         )
-        return Section("Coefficients", [as_table(design, coefficients, note)])
-    if design.model.hospital_intercepts:
+        return Section("Coefficients", [as_table(design, coefficients, note.strip())])
+    if design.spec.splines:
+        note += " A spline's coefficients mean nothing one by one: see its curve."
+    if design.own_intercepts:
         least = design.smallest_rows
         note += (
             f" A hospital shares its intercept only if it has {2 * least} patients, and {least} "
-            "with each outcome. The intercepts' errors are never clustered."
+            "with each outcome. The intercepts' errors are never robust or clustered"
         )
-    title = design.family.ratio or "Difference"
+        is_widened = design.family.label_is_count and design.spec.errors != "model"
+        note += ", but are widened by the dispersion." if is_widened else "."
+    title = effect_title(design)
     caption = (
         f"{design.family.contrast} {title}s with 95% intervals: for one unit of a number, "
-        "and for a level against its reference."
+        f"{'or the step that is named, ' * bool(units)}and for a level against its reference."
     ).strip()
-    if design.model.interactions:
+    if any(len(term.factors) > 1 for term in design.terms):
         caption += (
             " For a column in an interaction, that holds only where its partner is 0 or at its "
             "reference level."
         )
-    effects = [_effect(design, row) for row in coefficients if not row.is_intercept]
+    effects = [effect(design, row) for row in coefficients if row.source and not _is_spline(row)]
+    if design.spec.name and len(effects) == 1:
+        effects = []
     forest = forest_plots(caption, f"{title} (95% CI)", effects, bool(design.family.ratio))
-    return Section("Coefficients", [*forest, as_table(design, coefficients, note)])
+    return Section("Coefficients", [*forest, as_table(design, coefficients, note.strip())])
 
 
 def as_table(design: Design, coefficients: Sequence[Coefficient], note: str = "") -> Table:
-    ratio, effects = design.family.ratio, [_effect(design, row) for row in coefficients]
+    ratio, effects = design.family.ratio, [effect(design, row) for row in coefficients]
+    rows = [_as_shown(design, row) for row in coefficients]
     columns = {
-        "": [effect.name for effect in effects],
-        "Coefficient": [number(row.estimate, 4) for row in coefficients],
+        "": [row.term for row in rows],
+        "Coefficient": [number(row.estimate, 4) for row in rows],
     }
     if not design.study.privacy:
-        columns["Standard error"] = [number(row.error) for row in coefficients]
-        columns[f"{ratio or 'Difference'} (95% CI)"] = [effect.text for effect in effects]
-        columns["p"] = [p_value(row.p_value) for row in coefficients]
+        columns["Standard error"] = [number(row.error) for row in rows]
+        columns[f"{effect_title(design)} (95% CI)"] = [each.text for each in effects]
+        columns["p"] = [p_value(row.p_value) for row in rows]
     elif ratio:
-        columns[ratio] = [effect.text for effect in effects]
+        columns[ratio] = [each.text for each in effects]
     return Table([*columns], [*zip(*columns.values(), strict=True)], note)
 
 
-def _effect(design: Design, row: Coefficient) -> Estimate:
-    values, is_ratio = np.array([row.estimate, *row.interval]), bool(design.family.ratio)
+def effect_title(design: Design) -> str:
+    return design.family.ratio or "Difference"
+
+
+def effect(design: Design, row: Coefficient) -> Estimate:
+    row, is_ratio = _as_shown(design, row), bool(design.family.ratio)
+    values = np.array([row.estimate, *row.interval])
     with np.errstate(over="ignore"):
         value, low, high = np.exp(values) if is_ratio else values
-    name = f"{row.outcome}: {row.term}" if design.family.outputs > 1 else row.term
-    text = with_interval(value, low, high, float(is_ratio))
-    return Estimate(name, value, low, high, "" if is_ratio and row.is_intercept else text)
+    is_blank = (is_ratio and row.is_intercept) or _is_spline(row)
+    text = "" if is_blank else with_interval(value, low, high, float(is_ratio))
+    return Estimate(row.term, value, low, high, text)
+
+
+def _as_shown(design: Design, row: Coefficient) -> Coefficient:
+    data, factors = design.data, row.source.factors if row.source else ()
+    per = {} if _is_spline(row) else data.per
+
+    def title(factor: Factor) -> str:
+        column, own = factor.column, factor.name.removeprefix(factor.column)
+        if factor.level is not None:
+            own = "=" + data.level_title(column, own[1:])
+        return data.title(column) + (f" (per {per[column]:g})" if column in per else own)
+
+    name = " × ".join(map(title, factors)) or row.term
+    if design.family.outputs > 1:
+        name = f"{data.level_title(design.spec.label, row.outcome)}: {name}"
+    unit = prod(per.get(factor.column, 1.0) for factor in factors)
+    return replace(row, term=name, estimate=unit * row.estimate, error=unit * row.error)
+
+
+def _is_spline(row: Coefficient) -> bool:
+    return bool(row.source and any(variable.knots for variable in row.source.variables))

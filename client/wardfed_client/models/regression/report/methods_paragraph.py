@@ -8,10 +8,10 @@ from wardfed_client.program import Outcome
 
 def methods_paragraph(design: Design, outcome: Outcome) -> str:
     sentences = [_model(design), *_rows(design), _training(design, outcome), _errors(design)]
-    if design.data.holdout:
+    if design.spec.holdout:
         sentences.append(
             f"Coefficients use every eligible row. Performance was measured on a random "
-            f"{100 * design.data.holdout:g}% of rows, with a second fit that did not see them."
+            f"{100 * design.spec.holdout:g}% of rows, with a second fit that did not see them."
         )
     else:
         sentences.append("Performance was measured on the training rows, so it is optimistic.")
@@ -19,15 +19,24 @@ def methods_paragraph(design: Design, outcome: Outcome) -> str:
 
 
 def _model(design: Design) -> str:
-    data, model = design.data, design.model
-    terms = [*data.features, *(f"{a} × {b}" for a, b in model.interactions)]
+    data, spec, title = design.data, design.spec, design.data.title
+    terms = [" × ".join(title(each.column) for each in term) for term in spec.formula.terms]
     text = f"We fitted {design.family.description} on {', '.join(terms)}"
-    text += ", with one intercept for each hospital." if model.hospital_intercepts else "."
-    if references := [f"{c}={next(iter(levels))}" for c, levels in data.categorical.items()]:
-        text += f" Reference levels were {', '.join(references)}."
-    if model.l2:
+    if offset := f"log({spec.exposure})" if spec.exposure else spec.formula.offset:
+        text += f", with {offset} as an offset"
+    text += ", with one intercept for each hospital." if design.own_intercepts else "."
+    for spline, knots in spec.splines.items():
+        at = "Harrell's quantiles, " * isinstance(spline.knots, int)
         text += (
-            f" The mean loss had an L2 penalty of {model.l2:g}/2 times the sum of squared "
+            f" The effect of {title(spline.column)} was a restricted cubic spline with knots at "
+            f"{at}{', '.join(f'{knot:.6g}' for knot in knots)}."
+        )
+    firsts = {column: spec.levels[column][0] for column in spec.features if column in spec.levels}
+    if references := [f"{title(c)}={data.level_title(c, level)}" for c, level in firsts.items()]:
+        text += f" Reference levels were {', '.join(references)}."
+    if spec.l2:
+        text += (
+            f" The mean loss had an L2 penalty of {spec.l2:g}/2 times the sum of squared "
             "standardised slopes, so estimates are shrunk and their intervals are approximate."
         )
     return text
@@ -37,7 +46,7 @@ def _rows(design: Design) -> list[str]:
     tests = [
         f"{condition.column} {test.replace('_', ' ')} "
         + (", ".join(bound) if isinstance(bound, tuple) else f"{bound:.15g}")
-        for condition in design.data.keep
+        for condition in (*design.data.keep, *design.spec.keep)
         for test, bound in condition.tests.items()
     ]
     sentences = [f"Rows were eligible with {' and '.join(tests)}."] if tests else []
@@ -54,7 +63,7 @@ def _training(design: Design, outcome: Outcome) -> str:
     ending = "converged in" if outcome.converged else "had not converged after"
     equally = " Hospitals had equal weight, whatever their size." * (training.weighting != "rows")
     return (
-        f"The {design.rows:,} rows stayed at {len(outcome.hospitals)} hospitals, which exchanged "
+        f"The {design.rows:,} rows stayed at {design.clusters} hospitals, which exchanged "
         f"only encrypted sums (wardfed {version('wardfed')}). Training used {how}, and {ending} "
         f"{outcome.rounds} rounds at a tolerance of {training.tolerance:g}.{equally}"
     )
@@ -64,16 +73,21 @@ def _errors(design: Design) -> str:
     if design.is_clustered:
         return (
             "Standard errors are clustered by hospital, with 95% intervals and two-sided p-values "
-            f"from Student's t on {len(design.hospitals) - 1} degrees of freedom."
+            f"from Student's t on {design.clusters - 1} degrees of freedom."
         )
     if design.is_by_patient:
         return (
             f"The rows were of {design.patients:,} patients, so standard errors are clustered by "
             "patient (the sandwich estimator), with 95% intervals and two-sided p-values."
         )
-    if design.study.training.weighting == "uniform":
-        return "Under equal weights only clustered standard errors are valid, so none are given."
     source = "Student's t" if design.family.has_dispersion else "the normal distribution (Wald)"
+    if design.is_sandwich:
+        return (
+            "Standard errors are robust (the sandwich estimator, HC0), with 95% intervals and "
+            f"two-sided p-values from {source}."
+        )
+    if design.study.training.weighting == "uniform":
+        return "Under equal weights only robust or clustered errors are valid, so none are given."
     return (
         "Standard errors come from the observed information, with 95% intervals and two-sided "
         f"p-values from {source}."

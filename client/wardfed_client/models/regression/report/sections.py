@@ -1,96 +1,126 @@
-"""Writes a regression's report: which sections it has, and its warnings."""
+"""Writes a regression's files, and says which sections and warnings its report has."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.models.analysis import Chapter
-from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.inference import Coefficient
-from wardfed_client.models.regression.report.coefficients import (
-    as_table,
-    coefficient_section,
-    write_coefficients,
-)
-from wardfed_client.models.regression.report.cohort_table import cohort_section
+from wardfed_client.models.regression.comparison import Comparison
+from wardfed_client.models.regression.estimates import Estimates
+from wardfed_client.models.regression.evaluation import private_comparison, shared_bins
+from wardfed_client.models.regression.model_file import write_model
+from wardfed_client.models.regression.problem import Solution
+from wardfed_client.models.regression.report.coefficients import as_table, coefficient_section
+from wardfed_client.models.regression.report.files import write_inference
 from wardfed_client.models.regression.report.methods_paragraph import methods_paragraph
+from wardfed_client.models.regression.report.spline_section import spline_sections
+from wardfed_client.models.regression.report.subgroup_section import subgroup_section
 from wardfed_client.models.regression.report.survival_section import survival_sections
+from wardfed_client.models.regression.report.tests_section import tests_section
+from wardfed_client.models.regression.subgroups import Subgroups
 from wardfed_client.program import Outcome
 from wardfed_client.results.figures.convergence import convergence_figures
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.performance import exact_performance, metric_table
-from wardfed_common.crypto.fixed_point import Vector
+from wardfed_client.results.small_counts import ShownCounts
 
 FEW_CLUSTERS = 20
+OVERDISPERSED = 1.5
+PROGNOSTIC_TERMS = 3  # in a plan, a model of fewer is taken to be about their effects alone
 
 
-@dataclass(frozen=True)
-class Findings:
-    design: Design
-    outcome: Outcome
-    sums: Blocks | None
-    coefficients: Sequence[Coefficient]
-    edges: Vector
-    hospital: str
-    comparison: tuple[dict[str, float], dict[str, float]] | None
-    own_intercepts: Sequence[Coefficient]
-
-
-def write_report(folder: Path, findings: Findings) -> Chapter:
-    design, outcome, sums = findings.design, findings.outcome, findings.sums
-    sections = [cohort_section(design, sums), coefficient_section(design, findings.coefficients)]
-    if sums is not None:
-        task, least, is_held_out = design.task, design.smallest_rows, design.data.holdout > 0
-        found, classes, edges = task.figures(sums), task.classes, findings.edges
-        sections.append(exact_performance(found, sums, least, is_held_out, "rows", classes, edges))
-        if design.study.training.weighting == "rows":
-            terms = {term.name: [place] for place, term in enumerate(design.terms)}
-            sections += survival_sections(folder, terms, sums)
-    ending = f"The study ended after {outcome.rounds} rounds: {outcome.cause}."
-    sections += [
-        Section("Convergence", [ending, *convergence_figures(outcome.history)]),
-        Section("Methods", [methods_paragraph(design, outcome)]),
-        *_private_section(findings),
+def write_results(
+    folder: Path,
+    solution: Solution,
+    subgroups: Mapping[str, Subgroups | str],
+    comparison: Comparison | None,
+    ending: Outcome,
+    counts: ShownCounts,
+) -> Chapter:
+    found, comparison = solution.estimates, comparison or Comparison("")
+    design, sums, history = found.design, found.sums, found.progress.history
+    rounds = len(history) if design.spec.name else ending.rounds
+    outcome = replace(ending, converged=found.converged(ending), rounds=rounds)
+    tests, warnings = [*found.term_tests(), *comparison.tests], _warnings(found, outcome)
+    write_model(folder / "model", design, found.centre, sums, outcome)
+    write_inference(folder, found, tests, outcome.converged)
+    sections = [
+        coefficient_section(design, found.coefficients),
+        tests_section(found, tests, comparison.note),
+        *spline_sections(folder, found, solution.spans),
     ]
+    if not comparison.tests:
+        warnings += filter(None, [comparison.note])
+    if subgroups:
+        section, failures = subgroup_section(folder, found, subgroups, ending, counts)
+        sections, warnings = [*sections, section], warnings + failures
+    if sums is not None:
+        sections.append(_performance(found))
+        if design.study.training.weighting == "rows":
+            sections += survival_sections(folder, design.spec.places, sums)
+    if not design.spec.name or not outcome.converged:
+        cause = f"The study ended after {ending.rounds} rounds: {ending.cause}."
+        sections.append(Section("Convergence", [cause, *convergence_figures(history)]))
+    sections += [Section("Methods", [methods_paragraph(design, outcome)]), *_private(solution)]
     rows = f"{design.rows:,} rows of " * (design.patients < design.rows)
     summary = (
-        f"{design.family.title} regression of {design.data.label}, on {rows}{design.patients:,} "
-        f"patients of {len(outcome.hospitals)} hospitals. {design.family.contrast}"
-    ).strip()
-    write_coefficients(folder, design, findings.coefficients, outcome.converged)
-    return Chapter(summary, sections, _warnings(findings))
+        f"{design.family.title} regression of {design.data.title(design.spec.label)}, on {rows}"
+        f"{design.patients:,} patients of {design.clusters} hospitals. {design.family.contrast}"
+    )
+    return Chapter(summary.strip(), sections, warnings)
 
 
-def _warnings(findings: Findings) -> list[str]:
-    warnings = []
-    if not findings.outcome.converged:
+def _performance(found: Estimates) -> Section:
+    design, sums, spec = found.design, found.sums, found.design.spec
+    assert sums is not None
+    task, least = design.task, design.smallest_rows
+    is_drawn = not spec.name or len(spec.formula.terms) >= PROGNOSTIC_TERMS
+    edges = shared_bins(design, found.centres).edges(len(task.classes)) if is_drawn else None
+    figures = task.figures(sums)
+    return exact_performance(figures, sums, least, spec.holdout > 0, "rows", task.classes, edges)
+
+
+def _warnings(found: Estimates, outcome: Outcome) -> list[str]:
+    design, warnings = found.design, []
+    if not outcome.converged:
         warnings.append(
-            f"Not converged: {findings.outcome.cause}. These coefficients are not known to be the "
+            f"Not converged: {outcome.cause}. These coefficients are not known to be the "
             "pooled fit. Do not publish them."
         )
-    if findings.sums is None:
+    if found.sums is None:
         warnings.append(
             "The study ended before its evaluation, so there are no standard errors and no "
             "figures of performance."
         )
-    if findings.design.is_clustered and len(findings.design.hospitals) < FEW_CLUSTERS:
+    if design.is_clustered and design.clusters < FEW_CLUSTERS:
         warnings.append(
             f"Clustered standard errors are unreliable with fewer than {FEW_CLUSTERS} hospitals."
+        )
+    if design.spec.errors == "model" and found.dispersion > OVERDISPERSED:
+        warnings.append(
+            f"The dispersion is {found.dispersion:.3g}, so the model's standard errors are too "
+            "small. Leave out standard_errors to have robust ones."
+        )
+    if design.spec.errors == "model" and design.patients < design.rows:
+        warnings.append(
+            "Patients have several rows, which the model's standard errors take to be independent. "
+            "Leave out standard_errors to have them clustered by patient."
         )
     return warnings
 
 
-def _private_section(findings: Findings) -> list[Section]:
-    parts: list[Table] = []
-    if findings.comparison is not None:
-        shared, own = findings.comparison
-        which = "held-out rows" if findings.design.data.holdout else "training rows"
+def _private(solution: Solution) -> list[Section]:
+    problem, design, parts = solution.problem, solution.problem.design, list[Table]()
+    centres = solution.estimates.centres
+    if not design.spec.name and (both := private_comparison(design, problem.local, centres)):
+        shared, own = both
+        which = "held-out rows" if design.spec.holdout else "training rows"
         note = f"On this hospital's {shared['evaluated_rows']:,.0f} {which}."
-        if not findings.design.data.holdout:
+        if not design.spec.holdout:
             note += " These flatter its own model: set data.holdout for a fair comparison."
         note += " Its own model has a slight L2 penalty, so that it always exists."
         parts.append(metric_table({"Shared model": shared, "Trained here alone": own}, note))
-    if findings.own_intercepts:
-        parts.append(as_table(findings.design, findings.own_intercepts))
-    return [Section(f"Only for {findings.hospital}", parts, True)] if parts else []
+    if intercepts := problem.own_intercepts(solution.estimates):
+        parts.append(as_table(design, intercepts))
+    title = f"Only for {problem.hospital}" + f": {design.spec.name}" * bool(design.spec.name)
+    return [Section(title, parts, True)] if parts else []

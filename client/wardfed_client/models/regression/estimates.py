@@ -1,0 +1,141 @@
+"""A finished fit as every hospital knows it, and the effects and tests that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, nan
+
+import numpy as np
+from scipy.special import chdtrc, fdtrc
+
+from wardfed_client.algorithms.blocks import Blocks
+from wardfed_client.algorithms.newton import was_fresh
+from wardfed_client.algorithms.sweep import sweep, times
+from wardfed_client.models.regression import inference
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.terms import written
+from wardfed_client.program import Outcome, Progress
+from wardfed_common.crypto.fixed_point import Vector
+
+
+@dataclass(frozen=True)
+class Test:
+    term: str
+    statistic: float
+    """NaN where the fit's errors give none."""
+    df: int
+    error_df: float = inf
+    """The statistic is F where this is finite, and otherwise χ²."""
+
+    @property
+    def p_value(self) -> float:
+        if self.error_df == inf:
+            return float(chdtrc(self.df, self.statistic))
+        return float(fdtrc(self.df, self.error_df, self.statistic))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    design: Design
+    progress: Progress
+    sums: Blocks | None
+    """None if the study ended before its evaluation."""
+
+    @property
+    def centres(self) -> Vector:
+        """Of every fit, side by side."""
+        return self.design.initial() if self.progress.centre is None else self.progress.centre
+
+    @property
+    def centre(self) -> Vector:
+        """Of the fit on all rows."""
+        return self.centres[: len(self.design.shared_terms)]
+
+    @property
+    def has_inverse(self) -> bool:
+        return "inverse" in self.progress.notes
+
+    def converged(self, outcome: Outcome) -> bool:
+        """A small step among absences proves nothing, unless the whole study converged."""
+        is_near = 0 < self.design.study.training.tolerance >= self.progress.distance
+        return is_near and (outcome.converged or was_fresh(self.progress))
+
+    @cached_property
+    def values(self) -> Vector:
+        """Of the shared coefficients, in their own units."""
+        design = self.design
+        return inference.in_original_units(design, self.centre, design.has_intercept).ravel()
+
+    @cached_property
+    def covariance(self) -> Vector:
+        return inference.covariance(self.design, self.sums, self.has_inverse)
+
+    @cached_property
+    def coefficients(self) -> list[inference.Coefficient]:
+        """The shared ones first, in the order of `values`."""
+        return inference.coefficient_table(self.design, self.centre, self.sums, self.has_inverse)
+
+    @property
+    def log_likelihood(self) -> float:
+        design = self.design
+        if self.sums is None or design.study.training.weighting != "rows":
+            return nan
+        return design.family.log_likelihood(self.sums, design.rows, design.scaling.label_deviation)
+
+    @property
+    def parameters(self) -> int:
+        """With each hospital's intercept, and a linear model's variance, as R counts them."""
+        design = self.design
+        return design.rows - inference.spare_rows(design) + design.family.has_dispersion
+
+    @property
+    def aic(self) -> float:
+        """A penalised fit has none, as its parameters count for less than one each."""
+        return nan if self.design.spec.l2 else 2 * (self.parameters - self.log_likelihood)
+
+    @property
+    def dispersion(self) -> float:
+        """Pearson's, of counts."""
+        if self.sums is None or "pearson" not in self.sums:
+            return nan
+        return inference.pearson_dispersion(self.design, self.sums)
+
+    def places(self, terms: Sequence[int]) -> list[list[int]]:
+        """Among the shared coefficients, of some of the design's terms, for each output."""
+        first = int(self.design.has_intercept)
+        starts = range(first, len(self.values), first + len(self.design.terms))
+        return [[start + term for term in terms] for start in starts]
+
+    def combined(self, places: Sequence[int], weights: Vector) -> tuple[Vector, Vector]:
+        """The estimates and the covariance of weighted sums of some coefficients, one a row."""
+        covariance = self.covariance[np.ix_(places, places)]
+        half = np.array([times(covariance, row) for row in weights])
+        return times(weights, self.values[[*places]]), np.array([times(half, w) for w in weights])
+
+    def wald(self, name: str, terms: Sequence[int], weights: Vector | None = None) -> Test:
+        """That these terms' coefficients are 0 in every output, or that their weighted sums are."""
+        places = [place for output in self.places(terms) for place in output]
+        values, covariance = self.values[places], self.covariance[np.ix_(places, places)]
+        if weights is not None:
+            every = np.kron(np.eye(self.design.family.outputs), weights)
+            values, covariance = self.combined(places, every)
+        degrees, statistic = inference.error_degrees(self.design), _squared(values, covariance)
+        return Test(name, statistic / (len(values) if degrees < inf else 1), len(values), degrees)
+
+    def term_tests(self) -> list[Test]:
+        """Of each term of the formula, given all others, and then of its splines' bends."""
+        tests, terms = [], self.design.terms
+        for name, places in self.design.spec.places.items():
+            tests.append(self.wald(name, places))
+            if bends := [place for place in places if terms[place].bends]:
+                tests.append(self.wald(f"{written(terms[bends[0]].variables)}: non-linear", bends))
+        return tests
+
+
+def _squared(values: Vector, covariance: Vector) -> float:
+    """vᵀ C⁻¹ v, in units of each error, so that the columns' own units do not matter."""
+    if not np.isfinite(covariance).all() or not (covariance.diagonal() > 0).all():
+        return nan
+    errors = np.sqrt(covariance.diagonal())
+    swept, scores = sweep(covariance / np.outer(errors, errors)), values / errors
+    return nan if swept.flat is not None else float(times(scores[None], times(swept.inverse, scores))[0])

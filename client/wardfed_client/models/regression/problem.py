@@ -1,0 +1,153 @@
+"""One regression at one hospital, from its set-up sum to its evaluation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from wardfed_client.algorithms.blocks import Blocks, symmetric, unpack
+from wardfed_client.algorithms.gradient_method import GradientMethod
+from wardfed_client.algorithms.newton import NewtonMethod
+from wardfed_client.algorithms.sweep import sweep
+from wardfed_client.algorithms.tasks import pack_evenly
+from wardfed_client.contract import Census, Site
+from wardfed_client.data import repeats
+from wardfed_client.data.row_keys import held_out
+from wardfed_client.data.tables.rows import Mask, Rows
+from wardfed_client.models.analysis import Cases
+from wardfed_client.models.regression import inference, safeguards, set_up
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.estimates import Estimates
+from wardfed_client.models.regression.evaluation import LocalFits, evaluation_sums, local_fits
+from wardfed_client.models.regression.fits import MeanLoss
+from wardfed_client.models.regression.preparation import prepared
+from wardfed_client.models.regression.specification import Specification
+from wardfed_client.program import Arrays, Method, Program, Progress, Rounds, Sum, unless_ended
+from wardfed_client.settings.formula import Variable
+from wardfed_common.crypto.fixed_point import Values, Vector
+from wardfed_common.errors import StudyError
+from wardfed_common.wire_pb2 import MEANS, PRODUCTS
+
+
+@dataclass(frozen=True)
+class Problem:
+    design: Design
+    hospital: str
+    rows: Rows
+    held: Mask
+
+    @cached_property
+    def local(self) -> LocalFits:
+        held = safeguards.without_rare_levels(self.held, self.rows, self.design.first, self.design.spec)
+        order = self.design.family.order(self.rows.columns)
+        return local_fits(self.design, self.hospital, self.rows.at(order), held[order])
+
+    @property
+    def newton(self) -> NewtonMethod:
+        design = self.design
+        return NewtonMethod(
+            lambda: self.local.fits,
+            design.initial(),
+            design.shared_terms,
+            design.weight(len(self.rows)),
+            design.rows,
+            notes_inverse=design.is_clustered or design.own_intercepts,
+            within_hospitals=not design.has_intercept,
+        )
+
+    @property
+    def method(self) -> Method:
+        design, training = self.design, self.design.study.training
+        if not training.by_gradient:
+            return self.newton
+        objective = MeanLoss(self.local.fits, self.local.held, design.spec.holdout, design.initial())
+        census = Census(np.zeros(0), np.zeros(0), design.rows, design.hospitals)
+        return GradientMethod(objective, training, self.hospital, census)
+
+    def evaluation(self, progress: Progress, is_scored: bool) -> Blocks:
+        centre = self.design.initial() if progress.centre is None else progress.centre
+        return evaluation_sums(self.design, self.local, centre, self._inverse(progress), is_scored)
+
+    def own_intercepts(self, found: Estimates) -> list[inference.Coefficient]:
+        design, fit = self.design, self.local.fits[0]
+        if not design.own_intercepts or not design.family.rarest_outcome(fit.sample.y):
+            return []
+        slot = inference.own_intercepts(design, fit, found.centre, self._inverse(found.progress))
+        known = found.sums if found.has_inverse else None
+        return inference.intercept_rows(design, self.hospital, slot, known)
+
+    def _inverse(self, progress: Progress) -> Vector:
+        if "inverse" in progress.notes:
+            return symmetric(progress.notes["inverse"])
+        return np.zeros((len(self.design.shared_terms),) * 2)
+
+
+@dataclass(frozen=True)
+class Solution:
+    problem: Problem
+    estimates: Estimates
+    spans: Mapping[Variable, Vector]
+    """Each spline's column at `CURVE_SHARES`."""
+
+
+def holdout_of(site: Site, spec: Specification, cases: Cases) -> Mask:
+    keys = repeats.by_least_row(cases.keys, cases.patients) if spec.holdout else cases.keys
+    return held_out(keys, spec.holdout, site.study.training.seed, site.name)
+
+
+def solved(
+    site: Site, spec: Specification, cases: Cases, census: Census, is_scored: bool = True
+) -> Program[Solution]:
+    """If it `is_scored`, the evaluation also has the sums for performance."""
+    held, by_gradient = holdout_of(site, spec, cases), site.study.training.by_gradient
+    ready = yield from prepared(spec, cases, held, len(census.hospitals))
+    spec, scaling = ready.spec, set_up.scaling(ready.first, ready.spec)
+    design = Design(site.study, spec, scaling, ready.first, ready.latest, census.hospitals)
+    columns = {column: cases.rows.columns[column] for column in spec.columns}
+    rows = replace(cases.rows, columns=columns)
+    problem = Problem(design, site.name, rows, held)
+
+    @cache
+    def check() -> None:
+        """Only as it seals: a hospital that replays old totals may have had no part in them."""
+        if not ready.is_agreed:
+            own = set_up.summarise(rows, held, spec)
+            for objection, holds in safeguards.objections(ready.latest, own, spec).items():
+                if holds:
+                    raise StudyError(objection)
+
+    def evaluation() -> Vector:
+        check()
+        return pack_evenly(problem.evaluation(progress, is_scored))
+
+    progress = yield Rounds(_Checked(problem.method, check), MEANS if by_gradient else PRODUCTS)
+    total, sums = (yield from unless_ended(Sum(evaluation))), None
+    if total is not None:
+        nobody = Problem(design, "", spec.no_rows, held[:0])
+        sums = unpack(total, nobody.evaluation(progress, is_scored))
+        # Gradient steps have met no Hessian before this one.
+        if by_gradient and (flat := sweep(symmetric(sums["hessian"])).flat) is not None:
+            raise problem.newton.collinear(flat)
+    return Solution(problem, Estimates(design, progress, sums), ready.spans)
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A method whose hospital may refuse to give a candidate."""
+
+    method: Method
+    check: Callable[[], None]
+
+    def start(self, before: Progress) -> Progress:
+        return self.method.start(before)
+
+    def step(self, own: Arrays, centre: Vector | None, round_: int) -> Arrays:
+        return self.method.step(own, centre, round_)
+
+    def candidate(self, own: Arrays, progress: Progress) -> Values:
+        self.check()
+        return self.method.candidate(own, progress)
+
+    def absorb(self, notes: Arrays, total: Values, all_fresh: bool) -> Progress:
+        return self.method.absorb(notes, total, all_fresh)

@@ -1,0 +1,79 @@
+"""A regression's unrounded tables. They keep the columns' own names and units."""
+
+from collections.abc import Mapping, Sequence
+from math import nan
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from wardfed_client.models.regression.design import Design
+from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.models.regression.inference import Coefficient
+from wardfed_client.results.spreadsheet import as_csv
+
+Line = Mapping[str, object]
+
+
+def write_lines(file: Path, lines: Sequence[Line]) -> None:
+    frame = pl.DataFrame(lines, infer_schema_length=None).fill_nan(None)
+    file.write_text(as_csv(frame), "utf-8")
+
+
+def coefficient_line(design: Design, row: Coefficient) -> dict[str, object]:
+    line = {
+        "term": row.term,
+        "outcome": row.outcome,
+        "estimate": row.estimate,
+        "std_error": row.error,
+        "ci_low": row.interval[0],
+        "ci_high": row.interval[1],
+        "p_value": row.p_value,
+    }
+    if ratio := _ratio(design):
+        with np.errstate(over="ignore"):
+            values = [nan] * 3 if row.is_intercept else np.exp([row.estimate, *row.interval])
+        line |= zip((ratio, f"{ratio}_low", f"{ratio}_high"), values, strict=True)
+    return line
+
+
+def write_coefficients(
+    folder: Path, design: Design, coefficients: Sequence[Coefficient], converged: bool
+) -> None:
+    """A private study has no standard errors and no test of convergence, so it lacks those."""
+    lines = [coefficient_line(design, row) | {"converged": converged} for row in coefficients]
+    if design.study.privacy:
+        names = "term", "outcome", "estimate", _ratio(design)
+        lines = [{name: line[name] for name in names if name} for line in lines]
+    write_lines(folder / "coefficients.csv", lines)
+
+
+def write_inference(folder: Path, found: Estimates, tests: Sequence[Test], converged: bool) -> None:
+    design = found.design
+    write_coefficients(folder, design, found.coefficients, converged)
+    lines = [
+        {"term": test.term, "statistic": test.statistic, "df": test.df, "p_value": test.p_value}
+        for test in tests
+    ]
+    write_lines(folder / "tests.csv", lines)
+    fit = {
+        "rows": design.rows,
+        "patients": design.patients,
+        "parameters": found.parameters,
+        "log_likelihood": found.log_likelihood,
+        "aic": found.aic,
+        "dispersion": found.dispersion,
+        "converged": converged,
+    }
+    write_lines(folder / "fit.csv", [fit])
+    shared, several = found.coefficients[: len(found.values)], design.family.outputs > 1
+    names = [f"{row.outcome}: " * several + row.term for row in shared]
+    # The headings are users' text too, and one of them may be "term".
+    header = pl.DataFrame([["term", *names]], orient="row")
+    body = pl.DataFrame(found.covariance).fill_nan(None).insert_column(0, pl.Series("term", names))
+    text = "".join(as_csv(part).partition("\n")[2] for part in (header, body))
+    (folder / "covariance.csv").write_text(text, "utf-8")
+
+
+def _ratio(design: Design) -> str:
+    return design.family.ratio.lower().replace(" ", "_")

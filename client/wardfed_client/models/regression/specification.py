@@ -1,0 +1,136 @@
+"""What one regression is to fit, whether `[model]` or an `[[analysis]]` asks for it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from wardfed_client.data.tables.rows import Columns, Rows
+from wardfed_client.models.regression.terms import Knots, Term, terms_of, written
+from wardfed_client.settings.analyses import Analysis
+from wardfed_client.settings.formula import Formula, Variable
+from wardfed_client.settings.sections import Condition, Data, Model
+from wardfed_common.crypto.fixed_point import Vector
+
+
+@dataclass(frozen=True)
+class Specification:
+    kind: str
+    data: Data
+    """It describes the columns, of which the formula may use only a few."""
+    formula: Formula
+    l2: float = 0.0
+    errors: Literal["model", "robust", "clustered"] | None = None
+    """None leaves it to the family, and to whether patients have several rows."""
+    exposure: str | None = None
+    """Its logarithm is the offset."""
+    holdout: float = 0.0
+    name: str = ""
+    """Of the analysis. `[model]` has none."""
+    keep: tuple[Condition, ...] = ()
+    knots: Knots = field(default_factory=dict)
+    """Of the splines that take theirs from pooled quantiles, once those are known."""
+
+    @property
+    def label(self) -> str:
+        return self.formula.outcome
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        return (*dict.fromkeys(variable for term in self.formula.terms for variable in term),)
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        return (*dict.fromkeys(variable.column for variable in self.variables),)
+
+    @cached_property
+    def summed(self) -> tuple[str, ...]:
+        """The columns that the set-up sum describes. Nothing is summed by stratum."""
+        formula = self.formula
+        named = self.label, formula.start, formula.time, self.exposure, formula.offset
+        return (*dict.fromkeys([*filter(None, named), *self.features]),)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*dict.fromkeys([*self.summed, *self.formula.strata]),)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a prediction needs."""
+        offsets = filter(None, (self.exposure, self.formula.offset))
+        return (*dict.fromkeys([*self.features, *offsets]),)
+
+    @cached_property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        return {c: levels for c in self.summed if (levels := self.data.levels_of(c))}
+
+    @property
+    def numeric(self) -> tuple[str, ...]:
+        return tuple(column for column in self.features if column not in self.levels)
+
+    @property
+    def computed(self) -> tuple[str, ...]:
+        """The numbers that are in no file."""
+        numbers = (column for column in self.summed if column not in self.levels)
+        return tuple(column for column in numbers if column in self.data.derive)
+
+    @property
+    def cells(self) -> list[tuple[str, ...]]:
+        """The columns with levels of each term that has several."""
+        each = ((*(v.column for v in t if v.column in self.levels),) for t in self.formula.terms)
+        return [columns for columns in dict.fromkeys(each) if len(columns) > 1]
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        return terms_of(self.formula, self.levels, self.knots)
+
+    @property
+    def splines(self) -> dict[Variable, tuple[float, ...]]:
+        """With their knots, as far as those are known."""
+        return {
+            each: each.knots if isinstance(each.knots, tuple) else self.knots.get(each, ())
+            for each in self.variables
+            if each.knots
+        }
+
+    @property
+    def places(self) -> dict[str, list[int]]:
+        """Each term of the formula, with the places of its columns among `terms`."""
+        places: dict[str, list[int]] = {}
+        for place, term in enumerate(self.terms):
+            places.setdefault(written(term.variables), []).append(place)
+        return places
+
+    def offset(self, columns: Columns) -> Vector | None:
+        if self.exposure:
+            return np.asarray(np.log(columns[self.exposure]))
+        return columns[self.formula.offset] if self.formula.offset else None
+
+    @property
+    def no_rows(self) -> Rows:
+        return Rows(dict.fromkeys(self.columns, np.zeros(0)), np.zeros(len(self.columns)))
+
+
+def of_model(data: Data, model: Model) -> Specification:
+    terms = [*((column,) for column in data.features), *model.interactions]
+    formula = Formula(
+        data.label,
+        tuple((*map(Variable, term),) for term in terms),
+        data.time,
+        hospital_intercepts=model.hospital_intercepts,
+    )
+    errors = model.standard_errors
+    return Specification(model.kind, data, formula, model.l2, errors, data.exposure, data.holdout)
+
+
+def of_analysis(data: Data, formula: Formula, settings: Analysis) -> Specification:
+    return Specification(
+        settings.kind,
+        data,
+        formula,
+        settings.l2,
+        settings.standard_errors,
+        name=settings.name,
+        keep=settings.keep,
+    )

@@ -20,6 +20,7 @@ from wardfed_client.models.plan import flow
 from wardfed_client.models.plan.analyses import MODEL, Planned, analyses_of
 from wardfed_client.models.plan.report import Ending, write_results
 from wardfed_client.models.regression.analysis import compared
+from wardfed_client.models.regression.families import FAMILIES
 from wardfed_client.models.table import TableCohort
 from wardfed_client.privacy.differences import settling
 from wardfed_client.privacy.differences.offer import Column, Offer
@@ -200,4 +201,5 @@ def _passed_on(program: Program[Any]) -> Program[Any]:
 
 
 def read_plan(site: Site) -> Plan:
-    return Plan.read(site)
+    family = FAMILIES.get(site.study.model.kind)
+    return Plan.read(site, bool(family and family.label_is_count))

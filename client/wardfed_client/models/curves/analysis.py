@@ -7,8 +7,9 @@ from pathlib import Path
 from wardfed_client.contract import Census, Site
 from wardfed_client.models.analysis import Analysis, Cases, Chapter, Findings
 from wardfed_client.models.curves import report
+from wardfed_client.models.curves.follow_up import Layout
 from wardfed_client.models.curves.shown import Shown, shown_groups
-from wardfed_client.models.curves.sums import Layout, Totals, summed
+from wardfed_client.models.curves.sums import Totals, summed
 from wardfed_client.program import Outcome, Program
 from wardfed_client.results.page import Section
 from wardfed_client.results.small_counts import ShownCounts

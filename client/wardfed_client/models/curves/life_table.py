@@ -25,12 +25,13 @@ class LifeTable:
 
     @property
     def starts(self) -> Vector:
-        return np.r_[0, self.ends[:-1]]
+        return np.pad(self.ends[:-1], (1, 0))
 
     @property
     def later(self) -> Vector:
         """The chance that one time in an interval is later than another: a half, but for ties."""
-        return (1 - self.grain / np.maximum(self.ends - self.starts, self.grain or 1e-300)) / 2 * (self.ends > 0)
+        widths = (self.ends - self.starts)[1:]
+        return np.pad(np.maximum(1 - self.grain / widths, 0) / 2, (1, 0))
 
     @property
     def shares(self) -> Vector:
@@ -48,6 +49,11 @@ class LifeTable:
         """Each patient counts for the share of the interval in which an event would be seen."""
         absent = (self.counts[[CENSORED, ENTERED]] * self.shares).sum(axis=0)
         return np.asarray(np.maximum(self.present - absent, self.counts[EVENTS].sum(axis=0)))
+
+    @property
+    def exposed(self) -> Vector:
+        """The mean number at risk through each interval."""
+        return np.asarray(self.at_risk - self.later * self.counts[EVENTS].sum(axis=0))
 
     @property
     def is_competing(self) -> bool:
@@ -69,11 +75,13 @@ class LifeTable:
         variance = (
             incidence**2 * np.cumsum(greenwood)
             - 2 * incidence * np.cumsum(greenwood * incidence + cross)
-            + np.cumsum(incidence * (greenwood * incidence + 2 * cross) + before * cross * (1 - own))
+            + np.cumsum(
+                incidence * (greenwood * incidence + 2 * cross) + before * cross * (1 - own)
+            )
         )
         estimate = incidence if self.is_competing else survival
         reach = _Z * np.sqrt(np.maximum(variance, 0)) / np.maximum(estimate, 1e-9)
-        return np.minimum(estimate * np.exp(np.outer([0, -1, 1], np.minimum(reach, 50))), 1)
+        return np.asarray(estimate * np.exp(np.outer([0, -1, 1], reach.clip(max=50)))).clip(max=1)
 
     def medians(self) -> Vector:
         """Where survival, and each of its bounds, falls to a half. Infinite if it never does."""

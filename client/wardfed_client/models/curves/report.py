@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 from scipy.special import chdtrc
 
+from wardfed_client.models.curves.follow_up import Layout
 from wardfed_client.models.curves.log_rank import log_rank
 from wardfed_client.models.curves.shown import Curve, Shown
-from wardfed_client.models.curves.sums import Layout, Totals
+from wardfed_client.models.curves.sums import Totals
 from wardfed_client.results.figures.axes import Axis
 from wardfed_client.results.figures.steps import Steps, step_chart
 from wardfed_client.results.figures.svg import Figure
@@ -116,11 +117,17 @@ def _with_dashes(note: str, lines: Sequence[Sequence[str]], layout: Layout) -> s
 def _tests(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> Iterator[Table]:
     if len(groups) < 2:
         return
-    lines = []
+    lines, tables = [], [group.table for group in totals.groups]
     for event, name in enumerate(_events(layout), 1):
-        statistic, degrees = log_rank([group.table for group in totals.groups], event)
-        if degrees and sum(g.patients[event].sum() for g in totals.groups) >= layout.data.smallest_count:
-            lines.append([name, number(statistic), str(degrees), p_value(chdtrc(degrees, statistic))])
+        exposures = np.array([group.exposure[event - 1] for group in totals.groups])
+        statistic, degrees = log_rank(tables, event, totals.hazards, exposures)
+        if (
+            degrees
+            and sum(g.patients[event].sum() for g in totals.groups) >= layout.data.smallest_count
+        ):
+            lines.append(
+                [name, number(statistic), str(degrees), p_value(float(chdtrc(degrees, statistic)))]
+            )
     note = "The test is on grouped times, so it differs a little from one on each patient's time."
     if len(layout.events) > 1:
         note += " It compares each event's own hazard, and not its cumulative incidence."

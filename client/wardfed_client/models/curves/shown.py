@@ -5,8 +5,9 @@ from math import nan
 
 import numpy as np
 
+from wardfed_client.models.curves.follow_up import Layout
 from wardfed_client.models.curves.life_table import ENTERED
-from wardfed_client.models.curves.sums import Group, Layout, Totals
+from wardfed_client.models.curves.sums import Group, Totals
 from wardfed_client.results.small_counts import Described, ShownCounts, is_small
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -85,7 +86,10 @@ def shown_groups(layout: Layout, totals: Totals, counts: ShownCounts) -> list[Sh
         for time in np.setdiff1d(np.concatenate([c.times for c in curves]), totals.times).tolist():
             risks[at][time] = at_risk(at, time)
         medians = group.table.medians()
-        medians[np.isfinite(medians) & (medians > curves[0].times[-1])] = nan
+        is_known = (
+            group.table.present[np.searchsorted(group.table.ends[:-1], medians)] >= counts.least
+        )
+        medians[np.isfinite(medians) & ~(is_known & (len(curves[0].times) > 1))] = nan
         found[at] = Shown(group.levels, sizes[at], risks[at], curves, medians)
     return [found[at] for at in sorted(found)]
 

@@ -6,7 +6,7 @@ last sum gives the share of an interval that its censored patients missed, where
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from math import ceil, floor
 
 import numpy as np
@@ -14,41 +14,21 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.quantiles import quantiles
 from wardfed_client.algorithms.round_numbers import multiples, round_step
-from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases
+from wardfed_client.models.curves.follow_up import FollowUp, Layout, follow_up
 from wardfed_client.models.curves.life_table import CENSORED, ENTERED, EVENTS, LifeTable
+from wardfed_client.models.curves.log_rank import Hazards, pooled_hazards
 from wardfed_client.privacy.headcounts import headcounts, hides_each
 from wardfed_client.program import Program, Sum
 from wardfed_client.results.small_counts import safe_cuts
-from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError
 
 MOST_GROUPS = 60
 _GRAINS = np.array([1, 0.5, 0.1, 0.01])
 _FOLLOWED = 0.95  # a curve ends at the first round time by which this share has left
-_MOST_TICKS, _MOST_PARTS, _MOST_CUTS = 8, 20, 3
+_MOST_TICKS, _MOST_PARTS, _MOST_CUTS = 6, 20, 3
 _FINE_ENOUGH = 0.01  # of those at risk, in one interval
-
-
-@dataclass(frozen=True)
-class Layout:
-    data: Data
-    time: str
-    event: str
-    start: str | None = None
-    by: tuple[str, ...] = ()
-    times: tuple[float, ...] = ()
-    keep: str = ""
-
-    @property
-    def groups(self) -> list[dict[str, str]]:
-        every = product(*map(self.data.levels_of, self.by))
-        return [dict(zip(self.by, levels, strict=True)) for levels in every]
-
-    @property
-    def events(self) -> tuple[str, ...]:
-        return self.data.levels_of(self.event)[1:]
 
 
 @dataclass(frozen=True)
@@ -61,6 +41,8 @@ class Group:
     """For each event, the intervals at whose ends its curve may be given."""
     at_risk: dict[float, float]
     """By time."""
+    exposure: Vector
+    """To each event's pooled hazard, or NaN."""
 
 
 @dataclass(frozen=True)
@@ -73,39 +55,7 @@ class Totals:
     """Round times, as far as curves go."""
     groups: list[Group]
     too_small: list[dict[str, str]]
-
-
-@dataclass(frozen=True)
-class _FollowUp:
-    """One hospital's rows of one group."""
-
-    start: Vector
-    stop: Vector
-    kind: NDArray[np.intp]
-    kinds: int
-    is_first: Mask
-    """Of a patient's rows with this kind of end; and then, of all of that patient's rows."""
-
-    def intervals(self, ends: Vector) -> NDArray[np.intp]:
-        entries = np.searchsorted(ends, self.start, side="right") * (self.start > 0)
-        return np.array([np.searchsorted(ends, self.stop), entries])
-
-    def counts(self, ends: Vector, least: int) -> Vector:
-        kind = np.array([self.kind, np.full_like(self.kind, self.kinds - 1)])
-        cells, size = kind * len(ends) + self.intervals(ends), self.kinds * len(ends)
-        counts = headcounts(cells[self.is_first], size, None, least)
-        counts[0] = np.bincount(cells.ravel(), minlength=size)
-        return counts.reshape(3, self.kinds, len(ends))
-
-    def missed(self, ends: Vector, among: Mask) -> Vector:
-        (exits, entries), starts = self.intervals(ends), np.r_[0, ends[:-1]]
-        after = np.where(self.kind == CENSORED, ends[exits] - self.stop, 0)
-        each = (exits, after), (entries, self.start - starts[entries])
-        return np.array([np.bincount(at, time, len(ends)) for at, time in each])[among]
-
-    def at_risk(self, times: Vector) -> Vector:
-        entered = np.searchsorted(np.sort(np.where(self.start > 0, self.start, -1)), times)
-        return np.asarray(entered - np.searchsorted(np.sort(self.stop), times), float)
+    hazards: Hazards
 
 
 def summed(layout: Layout, cases: Cases) -> Program[Totals]:
@@ -122,12 +72,12 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
         return [bool((np.abs(times / g - np.rint(times / g)) > 1e-6).any()) for g in _GRAINS]
 
     first = yield {
-        "sizes": Sum(lambda: headcounts(group, len(layout.groups), cases.rows.patients, least)[:2]),
+        "sizes": Sum(lambda: headcounts(group, len(layout.groups), cases.rows.patients, least)),
         "patients": Sum(lambda: [len(np.unique(cases.patients))]),
         "grain": Sum(off_grain),
         "end": quantiles(stop, cases.patients, [_FOLLOWED], least),
     }
-    (rows, patients), grain = first["sizes"], _GRAINS[first["grain"] == 0].max(initial=0)
+    (rows, patients, _), grain = first["sizes"], _GRAINS[first["grain"] == 0].max(initial=0)
     if patients.max() < least:
         raise StudyError("no group has enough patients for a curve: group some of its levels")
     if not first["end"][0] > 0:
@@ -137,57 +87,47 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
     # A long list of times would set single patients apart.
     asked = layout.times[:: ceil(len(layout.times) / max(rows.sum() / least, _MOST_TICKS)) or 1]
     times = np.r_[0, asked] if asked else ticks
-    ends = np.unique(np.r_[ticks, times, ticks[-1] * np.array([2, 4]), np.inf])
-    groups = yield {
-        str(at): _group(layout, levels, cases.only(group == at), ends, times, ticks[-1], grain)
-        for at, levels in enumerate(layout.groups)
-        if patients[at] >= least
-    }
+    beyond = np.r_[multiples(step, len(ticks), 2 * len(ticks)), ticks[-1] * np.array([3, 5])]
+    ends = np.unique(np.r_[ticks, times, beyond, np.inf])
+    large = np.flatnonzero(patients >= least).tolist()
+    own = {str(at): follow_up(layout, cases, group == at) for at in large}
+    counted = yield {at: _counted(each, ends, grain, least) for at, each in own.items()}
+    hazards = pooled_hazards([table for table, _ in counted.values()], 2 * least)
+    is_tested = hides_each(first["sizes"], least) & (len(large) > 1)
+
+    def completed(at: int) -> Program[Group]:
+        (table, counts), ours = counted[str(at)], own[str(at)]
+        ends, moving = table.ends, counts[:, [CENSORED, ENTERED]]
+        is_summed = hides_each(moving, least) & (moving[0] > 0) & (ends > 0) & (ends < np.inf)
+        each = (_steps(events, np.searchsorted(ends, times), least) for events in counts[1, EVENTS])
+        steps = [places[ends[places] <= max(ticks[-1], times[-1])] for places in each]
+        given = np.union1d(times, ends[np.concatenate(steps)])
+        last = yield {
+            "missed": Sum(partial(ours.missed, ends, is_summed)),
+            "at risk": Sum(partial(ours.at_risk, given)),
+            **({"exposure": Sum(partial(ours.exposure, hazards))} if is_tested[at] else {}),
+        }
+        missed = np.full(is_summed.shape, np.nan)
+        missed[is_summed] = last["missed"] / moving[0, is_summed]
+        table = replace(table, missed=missed / (ends - table.starts))
+        at_risk = dict(zip(given.tolist(), last["at risk"].tolist(), strict=True))
+        exposure = last.get("exposure", np.full(len(layout.events), np.nan))
+        return Group(layout.groups[at], table, counts[1], steps, at_risk, exposure)
+
+    groups = [*(yield {str(at): completed(at) for at in large}).values()]
     small = [each for each, n in zip(layout.groups, patients, strict=True) if 0 < n < least]
-    return Totals(rows.sum(), first["patients"].item(), times, ticks, [*groups.values()], small)
+    return Totals(rows.sum(), first["patients"].item(), times, ticks, groups, small, hazards)
 
 
-def _follow_up(layout: Layout, cases: Cases) -> _FollowUp:
-    columns, kinds = cases.rows.columns, len(layout.events) + 2
-    stop, kind = columns[layout.time], columns[layout.event].astype(np.intp)
-    is_first = np.full((2, len(stop)), cases.rows.patients is None)
-    if cases.rows.patients is not None:
-        order, whose = np.argsort(stop), np.unique(cases.patients, return_inverse=True)[1]
-        for marks, keys in zip(is_first, (whose * kinds + kind, whose), strict=True):
-            marks[order[np.unique(keys[order], return_index=True)[1]]] = True
-    start = columns[layout.start] if layout.start else np.zeros(len(stop))
-    return _FollowUp(start, stop, kind, kinds, is_first)
-
-
-def _group(
-    layout: Layout,
-    levels: dict[str, str],
-    cases: Cases,
-    ends: Vector,
-    times: Vector,
-    horizon: float,
-    grain: float,
-) -> Program[Group]:
-    least, own = layout.data.smallest_count, _follow_up(layout, cases)
+def _counted(
+    own: FollowUp, ends: Vector, grain: float, least: int
+) -> Program[tuple[LifeTable, Vector]]:
     for cuts_left in reversed(range(_MOST_CUTS + 1)):
         counts = yield Sum(partial(own.counts, ends, least))
         table = LifeTable(ends, counts[0], grain)
         if not cuts_left or len(ends := _finer(table, counts[1], least)) == len(table.ends):
             break
-    moving = counts[:, [CENSORED, ENTERED]]
-    is_summed = hides_each(moving, least) & (moving[0] > 0) & (ends > 0) & (ends < np.inf)
-    each = (_steps(events, np.searchsorted(ends, times), least) for events in counts[1, EVENTS])
-    steps = [places[ends[places] <= max(horizon, times[-1])] for places in each]
-    given = np.union1d(times, ends[np.concatenate(steps)])
-    last = yield {
-        "missed": Sum(partial(own.missed, ends, is_summed)),
-        "at risk": Sum(partial(own.at_risk, given)),
-    }
-    missed = np.full(is_summed.shape, np.nan)
-    missed[is_summed] = last["missed"]
-    missed /= moving[0] * (ends - table.starts)
-    at_risk = dict(zip(given.tolist(), last["at risk"].tolist(), strict=True))
-    return Group(levels, replace(table, missed=missed), counts[1], steps, at_risk)
+    return table, counts
 
 
 def _finer(table: LifeTable, patients: Vector, least: int) -> Vector:

@@ -80,7 +80,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
     def described(column: str) -> Program[tuple[Vector, Vector]]:
         known = first["counts"][column][:, :, :1]
         is_safe = _safe_groups(np.concatenate([known, first["unusual"][column]], axis=2), least)
-        values, steps = rows.columns[column], {}
+        values, steps = rows.columns[column], dict[str, object]()
         for place in np.flatnonzero(is_safe).tolist():
             among = ~np.isnan(values) & ((group == place - 1) | (place == 0))
             steps[f"moments {place}"] = Sum(partial(moments, values[among]))
@@ -110,7 +110,7 @@ def _safe_groups(counts: Vector, least: int) -> Mask:
 
     The groups that are left out can be had together by subtraction. So a large one joins them.
     """
-    is_safe, has_rows = hides_each(counts, least).all(axis=1), counts[0, :, 0] > 0
+    is_safe, has_rows = np.asarray(hides_each(counts, least).all(axis=1)), counts[0, :, 0] > 0
     if not is_safe[0]:
         return np.zeros_like(is_safe)
     if not is_safe.all():

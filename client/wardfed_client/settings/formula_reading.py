@@ -124,6 +124,8 @@ def read_formula(text: str, kind: str, scope: Scope) -> Formula:
                 if len(term) > 1:
                     raise Refusal(nodes[n].at, f"{variable} cannot be part of an interaction")
                 continue
+            if kind == "kaplan_meier" and len(term) > 1:
+                raise Refusal(nodes[n].at, "curves have no interaction: a + b draws each pair")
             if variable.column == formula.outcome:
                 raise Refusal(nodes[n].at, f"{variable.column!r} is the outcome")
             if variable.column in formula.strata and len(term) == 1:

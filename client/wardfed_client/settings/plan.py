@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from math import prod
 
 from pydantic import Field
@@ -9,14 +10,14 @@ from pydantic import Field
 from wardfed_client.settings.analyses import Analysis
 from wardfed_client.settings.expressions import column_of
 from wardfed_client.settings.formula import Formula, Variable
-from wardfed_client.settings.sections import MOST_COEFFICIENTS, Data, Use
-from wardfed_client.settings.spelling import check_once
+from wardfed_client.settings.formula_reading import HOSPITAL
+from wardfed_client.settings.sections import MOST_COEFFICIENTS, MOST_DERIVED, Data, Use
+from wardfed_client.settings.spelling import check_once, folded_code
 from wardfed_client.settings.syntax import Refusal, located, parse
 from wardfed_client.settings.values import unknown_column
 from wardfed_common.study import Training
 
 MOST_ANALYSES = 200
-MOST_COMPUTED = 2000  # columns, each of which takes 8 bytes a row
 
 _TRAINING = {"rounds", "tolerance", "seed"}
 
@@ -26,7 +27,7 @@ class PlanData(Data):
 
     planned: tuple[Use, ...] = Field((), exclude=True)
 
-    @property
+    @cached_property
     def uses(self) -> tuple[Use, ...]:
         return self.planned
 
@@ -63,8 +64,8 @@ def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
             if each.kept:
                 _check_keep(each, data)
                 derive[each.kept] = each.condition
-    if len(derive) > MOST_COMPUTED:
-        raise ValueError(f"the plan computes {len(derive)} columns; the limit is {MOST_COMPUTED}")
+    if len(derive) > MOST_DERIVED:
+        raise ValueError(f"the plan computes {len(derive)} columns; the limit is {MOST_DERIVED}")
     uses = []
     table = PlanData.model_construct(**{name: getattr(data, name) for name in Data.model_fields})
     table = table.model_copy(update={"derive": derive})
@@ -73,7 +74,17 @@ def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
             uses.append(_use(each, formulas.get(each.name), table))
             if each.compare:
                 _check_nested(each, {other.name: other for other in analyses}, formulas)
-    return table.model_copy(update={"planned": (*uses,)})
+    return table.model_copy(update={"planned": (*uses,), "measured": _measured(table, uses)})
+
+
+def _measured(table: Data, uses: Sequence[Use]) -> dict[str, tuple[float, ...]]:
+    """Some follow-up ends on its first day, so there 0 is no placeholder."""
+    measured = dict(table.measured)
+    times = table.behind(name for use in uses for name in (use.time, use.start) if name)
+    for name in filter(times.__contains__, table.numeric):
+        if "0" not in map(folded_code, table.missing_codes.get(name, ())):
+            measured[name] = (*measured.get(name, ()), 0.0)
+    return measured
 
 
 @contextmanager
@@ -98,7 +109,9 @@ def _use(analysis: Analysis, formula: Formula | None, table: Data) -> Use:
     for setting, columns in named.items():
         for column in columns:
             if column not in table.scope:
-                raise ValueError(f"{setting}: {unknown_column(column, table.scope)}")
+                problem = "no figure is shown by hospital"
+                problem = problem if column == HOSPITAL else unknown_column(column, table.scope)
+                raise ValueError(f"{setting}: {problem}")
             if table.scope[column].kind == "date":
                 raise ValueError(f"{setting}: {column!r} is a date. Derive days from it")
             if setting != "columns" and not table.levels_of(column):
@@ -145,6 +158,8 @@ def _check_nested(
         > 1
     ):
         raise ValueError(f"compare: {other.name!r} needs the same outcome, offset and strata")
+    if len({each.condition and str(parse(each.condition)) for each in (analysis, other)}) > 1:
+        raise ValueError(f"compare: {other.name!r} needs the same keep, to have the same patients")
     if analysis.l2 or other.l2:
         raise ValueError("compare: a likelihood-ratio test does not hold with l2")
     if not _spanned(smaller) < _spanned(larger):

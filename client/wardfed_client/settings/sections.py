@@ -20,6 +20,7 @@ from wardfed_common.config import Settings
 
 MOST_CLASSES = 200  # of a network: the evaluation seals the square of this
 MOST_COEFFICIENTS = 1000  # a round seals half the square of this
+MOST_DERIVED = 2000  # columns, each of which takes 8 bytes a row
 EVERY_COLUMN = "*"
 
 
@@ -84,6 +85,7 @@ class Condition(Settings):
         return self
 
 
+Title = Annotated[str, Field(min_length=1, max_length=200)]
 Extent = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
 
 
@@ -96,6 +98,7 @@ class Use:
     count: str | None = None
     time: str | None = None
     start: str | None = None
+    exposure: str | None = None
 
 
 class Caching(Settings):
@@ -114,8 +117,10 @@ class Data(Caching):
     numeric: tuple[str, ...] = ()
     categorical: dict[str, Levels] = Field(default_factory=dict)
     dates: tuple[str, ...] = ()
-    derive: dict[str, str] = Field(default_factory=dict, max_length=2000)
-    display: dict[str, str] = Field(default_factory=dict)
+    derive: dict[Annotated[str, Field(min_length=1)], str] = Field(
+        default_factory=dict, max_length=MOST_DERIVED
+    )
+    display: dict[str, Title] = Field(default_factory=dict)
     """What a report calls a column, or a "column=level"."""
     per: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
     """The step in a number for which its effect is shown."""
@@ -157,19 +162,20 @@ class Data(Caching):
         outcome = filter(None, (self.label, self.time, self.exposure))
         return (*outcome, *self.features, *self.dates)
 
-    @property
+    @cached_property
     def uses(self) -> tuple[Use, ...]:
         """Without a plan, every column is used but those that only make others."""
         inner = {name for each in self.derive for name in self.scope[each].columns}
         inner |= {condition.column for condition in self.keep if condition.column in self.derive}
-        return (Use((*(name for name in self.scope if name not in inner),), time=self.time),)
+        columns = tuple(name for name in self.scope if name not in inner)
+        return (Use(columns, time=self.time, exposure=self.exposure),)
 
     @property
     def levels(self) -> dict[str, Levels]:
         """Of every column that holds codes, the label included."""
         return ({self.label: self.classes} if self.classes else {}) | self.categorical
 
-    @property
+    @cached_property
     def amounts(self) -> tuple[str, ...]:
         """The columns that are read as numbers, for the model or for `keep`."""
         compared = (condition.column for condition in self.keep if condition.bounds)
@@ -242,12 +248,22 @@ class Data(Caching):
             raise ValueError('"impute" is not supported: say "drop" or "refuse"')
         return missing
 
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _is_a_list(cls, keep: object) -> object:
+        if isinstance(keep, str):
+            raise ValueError(
+                "an expression goes in an analysis's keep. Here, write a list such as "
+                '[{ column = "age", at_least = 18 }], whose column may be a derived one'
+            )
+        return keep
+
     def _has_levels(self, column: str) -> bool:
         return column not in self.amounts and bool(self.levels_of(column))
 
     @model_validator(mode="after")
     def _derivations_agree(self) -> Self:
-        for name in self.derive.keys() & {*self.used}:
+        for name in filter(self.derive.__contains__, self.used):
             raise ValueError(
                 f"{name!r} is derived, so it cannot also be listed as read from a file"
             )

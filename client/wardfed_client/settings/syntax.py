@@ -19,6 +19,7 @@ _BINDING = {sign: rank for rank, line in enumerate(_LOOSEST_FIRST, 1) for sign i
 _PREFIX = {"!": _BINDING.pop("!"), "-": 10, "+": 10}
 _BINDING["^"] = 11
 _SYNONYMS = {"**": "^", "&&": "&", "||": "|"}
+_TYPED_NA = ("NA_real_", "NA_integer_", "NA_character_")
 _NAME = r"(?:[^\W\d_]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(
     rf"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?)|(?P<name>{_NAME})
@@ -81,7 +82,7 @@ class Node:
 
 
 def written_name(name: str) -> str:
-    is_plain = re.fullmatch(_NAME, name) and name not in WORDS
+    is_plain = re.fullmatch(_NAME, name) and name not in (*WORDS, *_TYPED_NA)
     return name if is_plain else written_text(name, "`")
 
 
@@ -109,6 +110,7 @@ def _token(match: re.Match[str]) -> Node:
             raise Refusal(at, "this number is too large")
         return Node("number", written_number(number), at)
     if match["name"]:
+        word = "NA" if word in _TYPED_NA else word
         return Node("word" if word in WORDS else "name", word, at)
     if match["quoted"]:
         inner = re.sub(r"""\\([\\"'`])""", r"\1", word[1:-1])

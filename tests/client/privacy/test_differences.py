@@ -138,7 +138,7 @@ def test_a_hospital_with_most_of_a_difference_cannot_see_the_rest(settle):
 def test_a_levels_only_patient_in_a_large_difference_is_set_aside(settle):
     table = people()
     lone = table.filter(pl.col("stage") == 2)["id"][0]
-    lacking = ((ID % 10 == 0) & (pl.col("stage") < 2)) | (ID == lone)
+    lacking = ((ID % 10 == 0) & (pl.col("stage") < 2)) | (lone == ID)
     settle(table, (BOTH, EVERYONE), (BOTH, ~lacking))
     assert settle.aside == {lone}
 
@@ -170,10 +170,10 @@ def test_a_withdrawal_sets_a_few_aside_and_the_same_few_next_time(settle, seed):
     table = people(seed=seed)
     leaver = table.filter(pl.col("stage") == seed % 3)["id"][5]
     (before,) = settle(table, (BOTH, EVERYONE))
-    (after,) = settle(table.filter(ID != leaver), (BOTH, EVERYONE))
+    (after,) = settle(table.filter(leaver != ID), (BOTH, EVERYONE))
     assert_hidden(before, after)
     assert 9 <= len(settle.aside) <= 14
-    (again,) = settle(table.filter(ID != leaver).reverse(), (BOTH, EVERYONE), study="b")
+    (again,) = settle(table.filter(leaver != ID).reverse(), (BOTH, EVERYONE), study="b")
     assert sorted(again["id"]) == sorted(after["id"])
 
 
@@ -237,7 +237,7 @@ def test_only_so_many_sets_are_kept(settle, tmp_path, monkeypatch):
     for module in (records, "wardfed_client.privacy.differences.offer"):
         monkeypatch.setattr(f"{getattr(module, '__name__', module)}.REMEMBERED", 2)
     for size in range(100, 700, 100):
-        settle(people().filter(ID % 7 * 100 < size), (BOTH, EVERYONE))
+        settle(people().filter(size > ID % 7 * 100), (BOTH, EVERYONE))
     assert len([*tmp_path.glob("h0/_released/*/*.rows")]) == 3
     settle(people().filter((ID % 7 < 6) | (ID == 6)), (BOTH, EVERYONE))
     assert settle.aside == {6}

@@ -109,8 +109,7 @@ def placeholder_doubt(
 ) -> tuple[NDArray[np.bool_], WardfedError] | None:
     """The rows that hold a placeholder, and what to say of them."""
     settled = [*data.measured.get(column, ()), *table.own.measured.get(column, ())]
-    if any(column in (use.time, use.start) for use in data.uses):
-        settled.append(0.0)  # some follow-up ends on its first day
+    settled += [0.0] * (column == data.time)  # some follow-up ends on its first day
     find = placeholder_dates if column in data.dates else placeholders
     if not (found := find(values, [as_stored(table, column, each) for each in settled])):
         return None

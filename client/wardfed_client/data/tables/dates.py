@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
-from math import floor, inf, nan
+from math import inf, nan
 
 import numpy as np
 import polars as pl
@@ -22,11 +22,13 @@ from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 
 _TIME = (
-    r"(?i)(\d)(t|[\s:,]+)\d\d?:\d\d(:\d\d([.,]\d+)?)?\s*([ap]\.?m\.?)?"
-    r"\s*(z|[a-z]{3,4})?\s*([+-]\d\d(:?\d\d)?)?\s*$"
+    r"(?i)(t|[\s:,]+)[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?\s*([ap]\.?m\.?)?"
+    r"\s*(z|[a-z]{3,4})?\s*([+-][0-9]{2}(:?[0-9]{2})?)?\s*$"
 )
-_PACKED_TIME = r"^\s*(\d{8})T?\d{4}(\d\d(\.\d+)?)?(Z|[+-]\d{4})?\s*$"
-_FRACTION = r"^\s*(-?\d+)[.,]\d+\s*$"
+_NUMBER_WITH_TIME = (  # 20201231T1430, and 44196.6
+    r"^\s*(?:([0-9]{8})T?[0-9]{4}(?:[0-9]{2}(?:\.[0-9]+)?)?(?:Z|[+-][0-9]{4})?"
+    r"|([0-9]{4,8})[.,][0-9]+)\s*$"
+)
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _FIELDS = re.compile(r"([0-9]+)(?:st|nd|rd|th)?|([^\W\d_]+)")
 _SHAPE = re.compile(r"\w+([-/., ]{1,2}\w+){0,2}\.?")
@@ -63,6 +65,9 @@ class _Cell:
     """Its year has two digits."""
 
 
+_GAP = _Cell({"": nan})
+
+
 @dataclass(frozen=True)
 class _Column:
     table: Table
@@ -79,10 +84,11 @@ class _Column:
         return [cell.readings.keys() & {"dmy", "mdy"} == {order} for cell in self.cells]
 
 
-def read_dates(table: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
-    """One column may settle how another is written."""
+def read_dates(table: Table, whole: Table, names: Sequence[str], data: Data) -> dict[str, Vector]:
+    """Any of these columns, in any row of the `whole` file, may settle how another is written."""
     columns = [_column(table, name, data) for name in names]
-    return {each.name: _days(each, columns, data).take(each.places) for each in columns}
+    evidence = columns if whole is table else [_column(whole, name, data) for name in names]
+    return {each.name: _days(each, evidence, data).take(each.places) for each in columns}
 
 
 def as_date(days: float) -> str:
@@ -94,10 +100,8 @@ def placeholder_dates(days: Vector, settled: Sequence[float]) -> list[float]:
     distinct, counts = np.unique(
         days[~np.isnan(days) & ~np.isin(days, settled)], return_counts=True
     )
-    is_impossible, is_zero = (
-        (distinct < _EARLIEST) | (distinct > _LATEST),
-        np.isin(distinct, _ZERO_DAYS),
-    )
+    is_impossible = (distinct < _EARLIEST) | (distinct > _LATEST)
+    is_zero = np.isin(distinct, _ZERO_DAYS)
     rest = ~is_impossible & ~is_zero
     is_apart = distinct < distinct[rest].min(initial=inf) - 5 * 365
     is_heap = counts > 2 * counts[rest].max(initial=0) + 1
@@ -105,18 +109,16 @@ def placeholder_dates(days: Vector, settled: Sequence[float]) -> list[float]:
 
 
 def _column(table: Table, name: str, data: Data) -> _Column:
-    texts = table.text(name).fill_null("")
-    for ending in (_TIME, _PACKED_TIME, _FRACTION):
-        texts = texts.str.replace(ending, "${1}")
+    if table.cells[name].dtype == pl.Datetime:
+        texts = table.cells[name].dt.date().cast(pl.String).fill_null("")
+    else:
+        texts = table.text(name).fill_null("").str.replace(_TIME, "")
+        texts = texts.str.replace(_NUMBER_WITH_TIME, "${1}${2}")
     distinct = texts.unique().sort()
     places = texts.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.intp)
-    missing, latest = missing_codes(name, data, table.own), table.own.latest_year
-    cells = [
-        _Cell({"": nan})
-        if exact_code(text) in missing
-        else _cell(text, latest or date.today().year)
-        for text in distinct
-    ]
+    missing = missing_codes(name, data, table.own)
+    latest = table.own.latest_year or date.today().year
+    cells = [_GAP if exact_code(text) in missing else _cell(text, latest) for text in distinct]
     return _Column(table, name, cells, places)
 
 
@@ -191,25 +193,28 @@ def _order(column: _Column, columns: Sequence[_Column]) -> str:
     if not any(cell.readings.keys() & {"dmy", "mdy"} for cell in column.cells):
         return "dmy"
     others = [each for each in columns if each.name not in column.table.own.date_order]
-    shown = {o: each for o in ("dmy", "mdy") for each in [*others, column] if any(each.needing(o))}
+    shown = {order: each for order in ("dmy", "mdy") for each in others if any(each.needing(order))}
     if len(shown) > 1:
-        ours = "mdy" if shown["mdy"] is column else "dmy" if shown["dmy"] is column else "mdy"
-        theirs = "dmy" if ours == "mdy" else "mdy"
-        here, there = shown[ours], shown[theirs]
-        row = column.table.rows[np.take(there.needing(theirs), there.places).argmax()]
-        where = f"row {row} of {column.table.names[there.name]!r}"
-        problem = f"has the {_WORDS[ours]} first, and {where} has the {_WORDS[theirs]} first"
-        remedy = "Write them all one way, best as 2020-12-31"
-        if here is not there:
-            each = f'{toml_key(here.name)} = "{ours}", {toml_key(there.name)} = "{theirs}"'
-            remedy = f"If that is right, say date_order = {{ {each} }} in a columns file"
-        raise here.fault(here.needing(ours), problem, remedy)
+        raise _mixed(others, shown["dmy"], shown["mdy"])
     unclear = [cell.readings.get("dmy") != cell.readings.get("mdy") for cell in column.cells]
     if not shown and any(unclear):
         problem = "may have the day or the month first, and no date in the file shows which"
         remedy = 'Say date_order = "dmy" or date_order = "mdy" in a columns file'
         raise column.fault(unclear, problem, remedy)
     return next(iter(shown), "dmy")
+
+
+def _mixed(columns: Sequence[_Column], day_first: _Column, month_first: _Column) -> WardfedError:
+    each = f'{toml_key(day_first.name)} = "dmy", {toml_key(month_first.name)} = "mdy"'
+    remedy = f"If that is right, say date_order = {{ {each} }} in a columns file"
+    for column in columns:
+        if any(column.needing("dmy")) and any(column.needing("mdy")):
+            day_first = month_first = column
+            remedy = "Write them all one way, best as 2020-12-31"
+    row = day_first.table.rows[np.take(day_first.needing("dmy"), day_first.places).argmax()]
+    where = f"row {row} of {day_first.table.names[day_first.name]!r}"
+    problem = f"has the month first, and {where} has the day first"
+    return month_first.fault(month_first.needing("mdy"), problem, remedy)
 
 
 def _check_year_last(column: _Column, days: Vector) -> None:
@@ -228,7 +233,7 @@ def _check_swapped(column: _Column, days: Vector) -> None:
     typed = [len(c.readings.keys() & {"dmy", "mdy"}) for c in column.cells]
     is_converted = ~np.isnan(days) & (np.array(typed, int) == 0)
     if 1 in typed and 2 not in typed:
-        dates = [EPOCH + timedelta(floor(each)) for each in days[is_converted]]
+        dates = [EPOCH + timedelta(each) for each in days[is_converted]]
         if sum(d.day != d.month for d in dates) >= 3 and all(d.day <= 12 for d in dates):
             problem = "may have had its day and month swapped by a spreadsheet"
             cause = "Only the dates up to the 12th were converted. Export them again as 2020-12-31"

@@ -50,9 +50,13 @@ _CAUSES = {
 def derive(columns: Mapping[str, Vector], data: Data, names: Collection[str]) -> dict[str, Vector]:
     """`columns`, with those of `names` that are derived."""
     known, rows = dict(columns), len(next(iter(columns.values())))
-    for name in (name for name in data.scope if name in data.derive and name in names):
-        values = evaluate(data.scope[name], known, data)
-        known[name] = values if values.ndim else np.full(rows, values)
+    made: dict[Value, Vector] = {}  # many analyses have the same `keep`
+    for name, value in data.scope.items():
+        if name in data.derive and name in names:
+            if value not in made:
+                values = evaluate(value, known, data)
+                made[value] = values if values.ndim else np.full(rows, values)
+            known[name] = made[value]
     return known
 
 
@@ -74,7 +78,7 @@ def evaluate(value: Value, columns: Mapping[str, Vector], data: Data) -> Vector:
     if value.operation == "column":
         return columns[value.text]
     if value.operation == "constant":
-        return np.array(value.numbers[0] if not value.numbers[0] > LARGEST_NUMBER else inf, float)
+        return np.array(inf if value.numbers[0] > LARGEST_NUMBER else value.numbers[0], float)
     inputs = [evaluate(each, columns, data) for each in value.arguments]
     first, operation = inputs[0], value.operation
     if operation == "ifelse":

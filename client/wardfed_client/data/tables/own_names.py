@@ -27,7 +27,7 @@ class OwnNames(Settings):
     decimal: Literal[".", ","] | None = None
     date_order: dict[str, Order] = Field(default_factory=dict)
     """By column, or for `EVERY_COLUMN`."""
-    date_origin: date | None = None
+    date_origin: date | None = Field(None, ge=date(1500, 1, 1), le=date(2100, 1, 1))
     """Day 0, where dates are numbers."""
     latest_year: int | None = Field(None, ge=1900, le=2098)
     """That a year of two digits can stand for."""

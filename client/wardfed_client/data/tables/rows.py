@@ -18,6 +18,7 @@ from wardfed_client.data.tables.amounts import (
 )
 from wardfed_client.data.tables.conditions import failing_rows
 from wardfed_client.data.tables.dates import read_dates
+from wardfed_client.data.tables.derived import evaluate
 from wardfed_client.data.tables.files import Table, read_table
 from wardfed_client.data.tables.headers import places_in
 from wardfed_client.data.tables.levels import read_levels, unknown_level
@@ -28,12 +29,12 @@ from wardfed_client.data.tables.uses import Mask as Mask
 from wardfed_client.data.tables.uses import (
     check_uses,
     defined,
-    eligibility,
     open_gaps,
+    place,
     undefined,
     with_derived,
 )
-from wardfed_client.settings.sections import Data, folded
+from wardfed_client.settings.sections import Data, Use, folded
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -91,24 +92,7 @@ def read_rows(
     taken = [own.names.get(name, name) for name in data.used]
     finder = partial(_patient_place, path, patient, taken, training)
     whole = _open(path, names, data, own, private, finder)
-    failed, undecided = failing_rows(whole, data)
-    table = whole.only(~failed)
-    columns: Columns = _values(table, data.used, data, complete)
-    check_sums(whole, table, {name: columns[name] for name in columns if name in data.amounts})
-    measured = {name: values for name, values in columns.items() if name not in data.levels}
-    check_allowed(table, measured, data)
-    for name, values in measured.items():
-        check_measured(table, name, values, data)
-    columns = with_derived(table, columns, data, [*data.derive])
-    undecided = {column: gap[~failed] for column, gap in undecided.items()}
-    if data.eligibility:
-        passes = eligibility(table, columns, data)
-        behind = (source for name in data.eligibility.columns for source in data.sources(name))
-        for name in behind:
-            undecided[name] = undecided.get(name, False) | np.isnan(passes)
-        failed[~failed], table = passes == 0, table.only(passes != 0)
-        columns = {name: values[passes != 0] for name, values in columns.items()}
-        undecided = {name: gap[passes != 0] for name, gap in undecided.items()}
+    table, columns, undecided = _eligible(whole, data, complete)
     uses = [replace(use, count=data.label) if counts else use for use in data.uses]
     check_uses(table, columns, data, uses)
     missing = np.array([np.count_nonzero(np.isnan(columns[name])) for name in data.used], float)
@@ -118,11 +102,11 @@ def read_rows(
     incomplete = np.logical_or.reduce([np.zeros(len(table.rows), bool), *gaps.values()])
     if incomplete.any() and data.missing == "refuse":
         index = int(incomplete.argmax())
-        raise table.fault(
-            next(column for column, gap in gaps.items() if gap[index]),
-            index,
-            f"the value is missing, and {incomplete.sum():,} of {len(incomplete):,} rows lack one. "
-            'Complete them, or agree on missing = "drop" under [data] in the study',
+        name = next(column for column, gap in gaps.items() if gap[index])
+        raise WardfedError(
+            f"{place(table, data, name, index)}: the value is missing, and {incomplete.sum():,} of "
+            f'{len(incomplete):,} rows lack one. Complete them, or agree on missing = "drop" '
+            "under [data] in the study"
         )
     columns = defined(columns, data)
     for name in (name for use in uses for name in use.columns if complete and name in data.derive):
@@ -130,9 +114,9 @@ def read_rows(
     stays = pl.Series(~incomplete)
     if incomplete.any():  # Polars reuses the memory of the parse, where NumPy would ask for more
         columns = {name: pl.Series(v).filter(stays).to_numpy() for name, v in columns.items()}
-    lost = int(failed.sum()), int(incomplete.sum())
+    lost = len(whole.rows) - len(table.rows), int(incomplete.sum())
     rows = Rows(columns, missing, *lost, derived=frozenset(data.derive))
-    if not len(failed):
+    if not len(whole.rows):
         raise WardfedError(f"{table.path} has a header and no rows")
     left_out = f"{rows.excluded:,} fail data.keep and {rows.dropped:,} lack a value"
     if not len(rows):
@@ -153,6 +137,30 @@ def read_rows(
     return replace(rows, patients=patients)
 
 
+def _eligible(whole: Table, data: Data, complete: bool) -> tuple[Table, Columns, dict[str, Mask]]:
+    """The rows that `keep` does not rule out, and by column those that lack what it tests."""
+    failed, undecided = failing_rows(whole, data)
+    table = whole.only(~failed)
+    listed = _values(table, whole, data.used, data, complete and not data.derive)
+    check_sums(whole, table, {name: listed[name] for name in listed if name in data.amounts})
+    measured = {name: values for name, values in listed.items() if name not in data.levels}
+    check_allowed(table, measured, data)
+    for name, values in measured.items():
+        check_measured(table, name, values, data)
+    columns = with_derived(table, listed, data, [*data.derive])
+    undecided = {name: gap[~failed] for name, gap in undecided.items()}
+    if data.eligibility is None:
+        return table, columns, undecided
+    passes = evaluate(data.eligibility, columns, data)
+    for name in data.eligibility.columns:
+        if fault := undefined(table, columns, data, name, np.isinf(passes)):
+            raise fault
+        undecided[name] = np.isnan(passes) & np.isnan(columns[name])
+    stays = passes != 0
+    columns = {name: values[stays] for name, values in columns.items()}
+    return table.only(stays), columns, {name: gap[stays] for name, gap in undecided.items()}
+
+
 def read_features(
     path: Path, data: Data, columns_file: Path | None, names: Sequence[str] | None = None
 ) -> Columns:
@@ -165,7 +173,7 @@ def read_features(
     # A model with no terms still needs to know how many rows there are.
     names = [*filter(data.behind(wanted).__contains__, data.used)] or data.used
     table = _open(path, names, data, own)
-    columns = _values(table, names, data)
+    columns = _values(table, table, names, data, not data.derive)
     check_allowed(table, columns, data)
     for name in (name for name in names if name not in data.levels):
         if doubt := placeholder_doubt(table, name, columns[name], data):
@@ -182,7 +190,9 @@ def read_features(
     for name in (name for name in wanted if name in data.derive):
         if fault := undefined(table, known, data, name, np.ones(len(table.rows), bool)):
             log.warning("%s. Such a row gets no prediction", fault)
-    return defined({name: known[name] for name in wanted or names}, data)
+    known = defined(known, data)
+    check_uses(table, known, data, [Use((*(name for name in wanted if name in data.derive),))])
+    return {name: known[name] for name in wanted or names}
 
 
 def _patient_place(
@@ -213,16 +223,15 @@ def _open(
 
 
 def _values(
-    table: Table, names: Sequence[str], data: Data, complete: bool = True
+    table: Table, whole: Table, names: Sequence[str], data: Data, drops_gaps: bool
 ) -> dict[str, Vector]:
-    dates = read_dates(table, [name for name in names if name in data.dates], data)
-    numbers = read_amounts(table, [n for n in names if n not in (*data.levels, *dates)], data)
+    dates = read_dates(table, whole, [name for name in names if name in data.dates], data)
+    numbers = read_amounts(table, [n for n in names if n in data.amounts], data)
     numbers |= dates
     columns = {n: numbers[n] if n in numbers else read_levels(table, n, data) for n in names}
     for name in (name for name in names if name not in numbers):
         if (unknown := np.isinf(columns[name])).any():
-            # A row that is dropped anyway needs no level.
-            if data.missing == "drop" and complete and not data.derive:
+            if data.missing == "drop" and drops_gaps:  # a row that is dropped anyway needs no level
                 unknown &= ~np.logical_or.reduce([np.isnan(v) for v in columns.values()])
             if unknown.any():
                 raise unknown_level(table, name, data, unknown)

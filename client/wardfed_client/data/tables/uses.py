@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from wardfed_client.data.tables.derived import derive, evaluate, why_undefined
+from wardfed_client.data.tables.derived import derive, why_undefined
 from wardfed_client.data.tables.files import Table
 from wardfed_client.settings.sections import Data, Use
 from wardfed_common.crypto.fixed_point import Vector
@@ -32,21 +32,8 @@ def with_derived(table: Table, columns: Columns, data: Data, names: Sequence[str
 
 def defined(columns: Columns, data: Data) -> Columns:
     """With NaN for what is undefined."""
-    return {
-        name: np.where(np.isfinite(values), values, np.nan) if name in data.derive else values
-        for name, values in columns.items()
-    }
-
-
-def eligibility(table: Table, columns: Columns, data: Data) -> Vector:
-    """1, 0 or NaN, by the conditions of `data.keep` on derived columns."""
-    if data.eligibility is None:
-        return np.ones(len(table.rows))
-    passes = evaluate(data.eligibility, columns, data)
-    for name in data.eligibility.columns:
-        if fault := undefined(table, columns, data, name, np.isinf(passes)):
-            raise fault
-    return passes
+    wrong = (name for name in columns if name in data.derive and np.isinf(columns[name]).any())
+    return {**columns, **{n: np.where(np.isinf(columns[n]), np.nan, columns[n]) for n in wrong}}
 
 
 def check_uses(table: Table, columns: Columns, data: Data, uses: Sequence[Use]) -> None:
@@ -77,6 +64,7 @@ def undefined(
 def open_gaps(columns: Columns, data: Data) -> dict[str, Mask]:
     """By the file's columns. An empty date of death that `is.na` turns into a value is no gap."""
     direct = {name for use in data.uses for name in (*use.columns, use.kept) if name}
+    direct |= {condition.column for condition in data.keep}
     lacking: dict[str, Mask] = {}
     for name in direct.intersection(data.derive):
         gap = np.isnan(columns[name])
@@ -92,8 +80,8 @@ def _rules(use: Use, columns: Columns, data: Data) -> Iterator[tuple[str, Mask, 
     if use.count:
         count = np.nan_to_num(columns[use.count], posinf=0)
         yield use.count, (count < 0) | (count % 1 > 0), "a whole number, 0 or more"
-    if data.exposure:
-        yield data.exposure, columns[data.exposure] <= 0, "above 0"
+    if use.exposure:
+        yield use.exposure, columns[use.exposure] <= 0, "above 0"
     for name in filter(None, (use.start, use.time)):
         yield name, columns[name] < 0, "0 or more"
     if use.start and use.time:
@@ -104,12 +92,17 @@ def _rules(use: Use, columns: Columns, data: Data) -> Iterator[tuple[str, Mask, 
         yield name, is_outside & np.isfinite(columns[name]), "within data.allowed"
 
 
-def _fault(table: Table, data: Data, name: str, rows: Mask, problem: str) -> WardfedError:
-    index, keep = int(rows.argmax()), "data.keep" if data.label else "keep"
-    problem = f"{problem}, or leave such rows out with {keep} in the study"
+def place(table: Table, data: Data, name: str, index: int) -> str:
+    """A cell of the file, or the cells that a derived value comes from."""
+    row = f"{table.path}, row {table.rows[index]}"
     if name not in data.derive:
-        return table.fault(name, index, problem)
-    sources = quoted([table.names[source] for source in data.sources(name)])
-    others = f" (the first of {rows.sum():,})" if rows.sum() > 1 else ""
-    where = f"{table.path}, row {table.rows[index]}{others}, {name!r} from {sources}"
-    return WardfedError(f"{where}: {problem}")
+        return f"{row}, column {table.names[name]!r}"
+    return f"{row}, {name!r} from {quoted([table.names[each] for each in data.sources(name)])}"
+
+
+def _fault(table: Table, data: Data, name: str, rows: Mask, problem: str) -> WardfedError:
+    others = f" ({rows.sum():,} in all)" if rows.sum() > 1 else ""
+    return WardfedError(
+        f"{place(table, data, name, int(rows.argmax()))}: {problem}, or leave such rows{others} "
+        f"out with {'data.keep' if data.label else 'keep'} in the study"
+    )

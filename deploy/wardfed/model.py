@@ -36,4 +36,4 @@ def load_model(folder: Path | str) -> Model:
             "model.load_state_dict(safetensors.torch.load_file(...)) on its model.safetensors"
         )
     saved = read_model(Path(folder))
-    return Model(Path(folder).resolve(), saved.model.kind, saved.data.features, saved.converged)
+    return Model(Path(folder).resolve(), saved.spec.kind, saved.spec.sources, saved.converged)

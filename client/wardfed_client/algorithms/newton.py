@@ -146,8 +146,8 @@ class NewtonMethod:
         # A penalty would then make up an effect for a difference between hospitals.
         penalty = "" if self.within_hospitals else ", or set l2"
         return StudyError(
-            f"collinear columns: {self._named(direction, 1e-4)}. One of them is constant{where} or follows from the "
-            f"others, so take it out of the model{penalty}"
+            f"collinear columns: {self._named(direction, 1e-4)}. One of them is constant{where} "
+            f"or follows from the others, so take it out of the model{penalty}"
         )
 
     def _separated(self, direction: Vector) -> StudyError:

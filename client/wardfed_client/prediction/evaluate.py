@@ -3,13 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.tasks import Bins
-from wardfed_client.data.tables.rows import read_rows
+from wardfed_client.data.tables.rows import Rows, read_rows
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.model_file import read_model
+from wardfed_client.models.regression.specification import Specification
 from wardfed_client.networks import needing_torch
 from wardfed_client.prediction.predict import is_network, linear_predictors
+from wardfed_common.errors import WardfedError
 
 BINS = 50_000  # of predicted risk: fine enough that the AUC is right to four places or more
 
@@ -42,8 +46,22 @@ def _evaluate_table(
     model_dir: Path, path: Path, columns: Path | None, hospital: str | None
 ) -> tuple[dict[str, float], tuple[str, ...], Blocks]:
     saved = read_model(model_dir)
-    family = family_of(saved.data, saved.model)
-    values = read_rows(path, saved.data, columns, counts=family.label_is_count).columns
-    eta, task = linear_predictors(saved, values, hospital), family.task()
-    sums = task.sums(eta, values[saved.data.label], family.time(values), Bins(BINS))
+    spec, family = saved.spec, family_of(saved.spec)
+    if spec.name:
+        rows = _complete(read_rows(path, spec.data, columns, complete=False), spec, path)
+    else:
+        rows = read_rows(path, spec.data, columns, counts=family.label_is_count)
+    values, task = rows.columns, family.task()
+    sample = family.sample(np.zeros((len(rows), 0)), values[spec.label], values)
+    sums = family.task_sums(sample, linear_predictors(saved, values, hospital), Bins(BINS))
     return task.figures(sums), task.classes, sums
+
+
+def _complete(rows: Rows, spec: Specification, path: Path) -> Rows:
+    """Those that its analysis would have used."""
+    ((kept,), columns) = [use.kept for use in spec.data.uses], rows.columns
+    known = np.logical_and.reduce([~np.isnan(columns[name]) for name in spec.columns])
+    used = rows.only(known & (columns[kept] == 1 if kept else True))
+    if not len(used):
+        raise WardfedError(f"{path} has no row that passes the analysis's keep and lacks no value")
+    return used

@@ -9,7 +9,6 @@ import polars as pl
 from wardfed_client.data.tables.rows import Columns, read_features
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.model_file import SavedModel, read_model
-from wardfed_client.models.regression.terms import terms_of
 from wardfed_client.networks import needing_torch
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
@@ -38,14 +37,14 @@ def predict(
     saved = read_model(model_dir)
     if not (saved.converged or saved.is_private):
         log.warning("the study that made this model did not converge")
-    values = read_features(data, saved.data, columns)
+    values = read_features(data, saved.spec.data, columns, saved.spec.inputs)
     incomplete = np.logical_or.reduce([np.isnan(column) for column in values.values()])
     if incomplete.any():
         log.warning("%s of %s rows lack a value: no prediction", incomplete.sum(), len(incomplete))
     values = {name: np.where(incomplete, 0.0, column) for name, column in values.items()}
     eta = linear_predictors(saved, values, hospital)
     with np.errstate(over="ignore"):
-        frame = family_of(saved.data, saved.model).predictions(eta, values)
+        frame = family_of(saved.spec).predictions(eta)
     return frame.select(pl.when(pl.Series(~incomplete)).then(pl.all()).name.keep())
 
 
@@ -57,15 +56,17 @@ def is_network(model_dir: Path) -> bool:
 
 
 def linear_predictors(saved: SavedModel, values: Columns, hospital: str | None) -> Vector:
-    eta = np.tile(_bias(saved, hospital)[:, None], len(values[saved.data.features[0]]))
-    for term, weight in zip(terms_of(saved.data, saved.model), saved.weight.T, strict=True):
+    eta = np.tile(_bias(saved, hospital)[:, None], len(next(iter(values.values()))))
+    for term, weight in zip(saved.spec.terms, saved.weight.T, strict=True):
         eta += weight[:, None] * term.values(values)
-    return eta
+    with np.errstate(divide="ignore"):  # no exposure gives no events
+        offset = saved.spec.offset(values)
+    return eta if offset is None else eta + offset
 
 
 def _bias(saved: SavedModel, hospital: str | None) -> Vector:
     if hospital is None:
-        if saved.model.hospital_intercepts:
+        if saved.spec.formula.hospital_intercepts:
             log.warning("no hospital is named, so the mean of the hospitals' intercepts is used")
         return saved.bias
     if hospital not in saved.hospital_bias:

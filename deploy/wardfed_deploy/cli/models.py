@@ -70,7 +70,7 @@ def export(
 
     if not is_network(model):
         raise WardfedError(
-            f"export is for networks. A {read_model(model).model.kind} model is its "
+            f"export is for networks. A {read_model(model).spec.kind} model is its "
             "coefficients, which are in coefficients.csv beside its folder"
         )
     with needing_torch():

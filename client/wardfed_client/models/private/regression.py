@@ -18,6 +18,7 @@ from wardfed_client.contract import Census, Cohort, Keys, Site
 from wardfed_client.data.repeats import first_rows
 from wardfed_client.data.row_keys import row_keys
 from wardfed_client.data.tables.rows import Columns, Mask, Rows, no_rows, read_rows
+from wardfed_client.models.analysis import Cases
 from wardfed_client.models.private import descent, scales
 from wardfed_client.models.private.descent import Descent
 from wardfed_client.models.private.report import write_report
@@ -25,17 +26,16 @@ from wardfed_client.models.private.scoring import Score, score_of, score_sums
 from wardfed_client.models.private.stage import Stage, opened, released
 from wardfed_client.models.regression import set_up
 from wardfed_client.models.regression.analysis import check_size
-from wardfed_client.models.regression.problem import holdout_of
-from wardfed_client.models.analysis import Cases
-from wardfed_client.models.regression.specification import Specification, of_model
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.families.family import Sample
 from wardfed_client.models.regression.families.glm import BoundedGlm
 from wardfed_client.models.regression.inference import coefficient_table
 from wardfed_client.models.regression.model_file import write_model
+from wardfed_client.models.regression.problem import holdout_of
 from wardfed_client.models.regression.report.coefficients import coefficient_section
 from wardfed_client.models.regression.report.files import write_coefficients
+from wardfed_client.models.regression.specification import Specification, of_model
 from wardfed_client.privacy import checks
 from wardfed_client.privacy.budget import MOMENT_ROUNDS
 from wardfed_client.privacy.releases import Releases
@@ -87,7 +87,9 @@ class PrivateRegression(Cohort):
         sample = _sample(design, self._training)
         begun = yield from self._curvature(design, sample)
         end = Descent(**(yield from self._gradients(design, sample, begun)))
-        fit = PrivateFit(self.cases.rows, self.held, self.releases, design, end.standardised(end.mean))
+        fit = PrivateFit(
+            self.cases.rows, self.held, self.releases, design, end.standardised(end.mean)
+        )
         return (yield from evaluated(fit, Progress()))
 
     def _moments(self, census: Census) -> Program[Design]:

@@ -13,13 +13,13 @@ from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.problem import Solution, holdout_of, solved
 from wardfed_client.models.regression.report.sections import write_results
 from wardfed_client.models.regression.specification import Specification, of_analysis, of_model
-from wardfed_client.models.regression.terms import written
 from wardfed_client.privacy.subsets import Subset
 from wardfed_client.program import Outcome, Program
 from wardfed_client.results.performance import shown_metrics
 from wardfed_client.results.small_counts import ShownCounts
 from wardfed_client.settings import analyses
 from wardfed_common.errors import StudyError, WardfedError
+from wardfed_common.study import Training
 
 MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
 
@@ -82,12 +82,15 @@ class Results:
 
 def model_analysis(site: Site) -> Regression:
     assert site.study.data, "the settings refuse a regression without [data]"
-    return Regression(site, _checked(site, of_model(site.study.data, site.study.model)))
+    spec = of_model(site.study.data, site.study.model)
+    _check_training(site.study.training, spec)
+    return Regression(site, spec)
 
 
 def regression_analysis(site: Site, settings: analyses.Analysis) -> Regression:
-    assert site.study.table, "the settings refuse a plan without [data]"
-    spec = _checked(site, of_analysis(site.study.table, settings.parsed(site.study.data), settings))
+    data, table = site.study.data, site.study.table
+    assert data, "the settings refuse a plan without [data]"
+    spec = of_analysis(table or data, settings.parsed(data), settings)
     return Regression(site, spec, {c: subgroups.within(spec, c) for c in settings.subgroups})
 
 
@@ -125,8 +128,7 @@ def _caught(program: Program[Solution]) -> Program[Solution | StudyError]:
         return error
 
 
-def _checked(site: Site, spec: Specification) -> Specification:
-    training = site.study.training
+def _check_training(training: Training, spec: Specification) -> None:
     if training.by_gradient and (spec.formula.hospital_intercepts or spec.errors == "clustered"):
         raise WardfedError(
             "hospital intercepts and clustered errors need the default training: take algorithm, "
@@ -137,11 +139,3 @@ def _checked(site: Site, spec: Specification) -> Specification:
         raise WardfedError(
             f"a {spec.kind} model compares each patient with all at risk: remove batch_size"
         )
-    for term in spec.terms:
-        if all(factor.level == 0 for factor in term.factors):
-            columns = [variable.column for variable in term.variables]
-            raise WardfedError(
-                f"in {spec.name}, {written(term.variables)} has a coefficient for every combination "
-                f"of levels, which is one too many: write {' * '.join(columns)}"
-            )
-    return spec

@@ -1,4 +1,4 @@
-"""A regression against another of the plan that is nested in it, or that it is nested in."""
+"""A regression against another of the plan, which the settings have found to be nested in it."""
 
 from dataclasses import dataclass, field
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from wardfed_client.models.regression import inference
 from wardfed_client.models.regression.estimates import Estimates, Test
-from wardfed_client.models.regression.specification import Specification
 from wardfed_client.program import Outcome
-from wardfed_client.settings.formula import Variable
+from wardfed_client.settings.syntax import written_name
+from wardfed_common.config import toml_text
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,12 @@ class Comparison:
     tests: list[Test] = field(default_factory=list)
 
 
-def comparison(own: Estimates, other: Estimates | None, name: str, outcome: Outcome) -> Comparison:
-    """`name` is the other's, which is None if it failed."""
-    if other is None:
+def comparison(
+    large: Estimates, small: Estimates | None, name: str, outcome: Outcome
+) -> Comparison:
+    """`name` is the smaller one's, which is None if it failed."""
+    if small is None:
         return Comparison(f"There is no test against {name}, as that has no result.")
-    small, large = sorted([own, other], key=lambda each: each.parameters)
     if obstacle := _obstacle(small, large, outcome):
         return Comparison(f"There is no test against {name}: {obstacle}.")
     df, design = large.parameters - small.parameters, large.design
@@ -29,7 +30,9 @@ def comparison(own: Estimates, other: Estimates | None, name: str, outcome: Outc
     tests = [Test(f"likelihood ratio against {name}", ratio, df)]
     if design.family.has_dispersion:
         spare = inference.spare_rows(design)
-        tests.append(Test(f"F against {name}", np.expm1(ratio / design.rows) * spare / df, df, spare))
+        tests.append(
+            Test(f"F against {name}", np.expm1(ratio / design.rows) * spare / df, df, spare)
+        )
     note = f"The test against {name} is on the same patients."
     if design.is_sandwich or design.is_clustered:
         note += (
@@ -46,17 +49,15 @@ def comparison(own: Estimates, other: Estimates | None, name: str, outcome: Outc
 def _obstacle(small: Estimates, large: Estimates, outcome: Outcome) -> str:
     a, b = small.design.spec, large.design.spec
     if not _same_patients(small, large):
-        lacked = [*dict.fromkeys(s for c in b.columns for s in b.data.sources(c))]
-        lacked = [c for c in lacked if not any(c in a.data.sources(own) for own in a.columns)]
-        values = f", and a keep that leaves out those who lack {', '.join(lacked)}" * bool(lacked)
-        return f"they did not use the same patients. Give {a.name} the keep of {b.name}{values}"
-    if small.parameters == large.parameters or not _is_nested(a, b):
-        return (
-            "neither is nested in the other. One needs the other's kind, outcome, offset and "
-            "strata, all its terms and knots, and more"
-        )
-    if a.l2 or b.l2 or np.isnan(large.log_likelihood + small.log_likelihood):
-        return "a likelihood ratio needs two evaluated fits, with no l2 and no equal weighting"
+        further = b.data.behind(b.columns) - a.data.behind(a.columns)
+        tests = [f"!is.na({written_name(column)})" for column in b.data.used if column in further]
+        keep = " & ".join([f"({b.keep})"] * bool(b.keep) + tests)
+        remedy = f"keep = {toml_text(keep)}" if keep else "no keep"
+        return f"they did not use the same patients. Give {a.name} {remedy}"
+    if not a.splines.items() <= b.splines.items():
+        return "their splines have different knots. Say in both formulas where the knots are"
+    if small.sums is None or large.sums is None:
+        return "the study ended before both were evaluated"
     return "" if small.converged(outcome) and large.converged(outcome) else "one did not converge"
 
 
@@ -65,25 +66,3 @@ def _same_patients(small: Estimates, large: Estimates) -> bool:
     ours, theirs = small.design.latest, large.design.latest
     shared = (n for n in ours.keys() & theirs.keys() if n.startswith(("rows", "levels", "moments")))
     return all(np.allclose(ours[name], theirs[name], 1e-12, 0) for name in shared)
-
-
-def _is_nested(small: Specification, large: Specification) -> bool:
-    def setting(spec: Specification) -> object:
-        formula = spec.formula
-        return spec.kind, spec.label, formula.time, formula.start, formula.offset, {*formula.strata}
-
-    def spans(wide: Variable, own: Variable) -> bool:
-        knots = {*small.splines.get(own, ())}
-        return wide.column == own.column and knots <= {*large.splines.get(wide, ())}
-
-    def is_within(term: tuple[Variable, ...], wide: tuple[Variable, ...]) -> bool:
-        """The levels of any further column add up to one."""
-        further = (each for each in wide if not any(spans(each, own) for own in term))
-        has_all = all(any(spans(each, own) for each in wide) for own in term)
-        return has_all and all(each.column in large.levels for each in further)
-
-    return (
-        setting(small) == setting(large)
-        and small.formula.hospital_intercepts <= large.formula.hospital_intercepts
-        and all(any(is_within(t, wide) for wide in large.formula.terms) for t in small.formula.terms)
-    )

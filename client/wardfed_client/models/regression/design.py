@@ -12,8 +12,8 @@ from wardfed_client.data import repeats
 from wardfed_client.data.tables.rows import Rows
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.families.family import Family, Sample
-from wardfed_client.models.regression.terms import Term
 from wardfed_client.models.regression.specification import Specification
+from wardfed_client.models.regression.terms import Term
 from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
@@ -120,4 +120,6 @@ class Design:
             column /= scaling.deviation[place]
         y = (rows.columns[self.spec.label] - scaling.label_mean) / scaling.label_deviation
         sample, offset = self.family.sample(x, y, rows.columns), self.spec.offset(rows.columns)
-        return sample if offset is None else replace(sample, offset=offset / scaling.label_deviation)
+        return (
+            sample if offset is None else replace(sample, offset=offset / scaling.label_deviation)
+        )

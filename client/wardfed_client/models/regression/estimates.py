@@ -117,7 +117,7 @@ class Estimates:
         places = [place for output in self.places(terms) for place in output]
         values, covariance = self.values[places], self.covariance[np.ix_(places, places)]
         if weights is not None:
-            every = np.kron(np.eye(self.design.family.outputs), weights)
+            every = np.kron(np.eye(self.design.family.outputs), weights).astype(float)
             values, covariance = self.combined(places, every)
         degrees, statistic = inference.error_degrees(self.design), _squared(values, covariance)
         return Test(name, statistic / (len(values) if degrees < inf else 1), len(values), degrees)
@@ -138,4 +138,8 @@ def _squared(values: Vector, covariance: Vector) -> float:
         return nan
     errors = np.sqrt(covariance.diagonal())
     swept, scores = sweep(covariance / np.outer(errors, errors)), values / errors
-    return nan if swept.flat is not None else float(times(scores[None], times(swept.inverse, scores))[0])
+    return (
+        nan
+        if swept.flat is not None
+        else float(times(scores[None], times(swept.inverse, scores))[0])
+    )

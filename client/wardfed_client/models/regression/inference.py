@@ -12,8 +12,8 @@ from wardfed_client.contract import Keys
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.fits import Fit
 from wardfed_client.models.regression.terms import Term
-from wardfed_common.study import HANDFUL
 from wardfed_common.crypto.fixed_point import Vector
+from wardfed_common.study import HANDFUL
 
 INTERCEPT = "(intercept)"
 

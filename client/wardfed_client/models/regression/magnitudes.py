@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.data.tables.rows import Columns, Rows
@@ -38,7 +39,7 @@ def computed(spec: Specification) -> Computed:
         for low, high in stretches(variable.knots) if isinstance(variable.knots, tuple) else ():
             name = f"{written([variable])} between {low:g} and {high:g}"
             found[name] = partial(_inside, variable.column, low, high)
-    # `[model]` has only products of two listed columns, and no step in which to check them.
+    # A `[model]`'s products of two listed columns go by the rules for those.
     products = [term for term in spec.terms if spec.name and _is_product(term)]
     return {**found, **{term.name: term.values for term in products if not term.lacks_knots}}
 
@@ -46,7 +47,7 @@ def computed(spec: Specification) -> Computed:
 def sums(terms: Computed, rows: Rows) -> Blocks:
     patient = None if rows.patients is None else np.unique(rows.patients, return_inverse=True)[1]
 
-    def counts(values: Vector) -> Vector:
+    def counts(values: Vector) -> NDArray[np.intp]:
         sizes = np.abs(values) if patient is None else np.sqrt(np.bincount(patient, values**2))
         return np.bincount(np.searchsorted(_POWERS, sizes, "right"), minlength=len(_POWERS) + 1)[1:]
 

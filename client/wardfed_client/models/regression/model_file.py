@@ -1,10 +1,12 @@
 """The saved model: tensors in the columns' own units, and a description of how to use them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save
 
 from wardfed_client.algorithms.blocks import Blocks
@@ -12,22 +14,24 @@ from wardfed_client.algorithms.sweep import times
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.inference import in_original_units
-from wardfed_client.models.regression.terms import terms_of
+from wardfed_client.models.regression.specification import Specification, of_model
 from wardfed_client.program import Outcome
 from wardfed_client.results.model_file import DESCRIPTION, WEIGHTS, open_model, save_model
-from wardfed_client.settings.sections import Data, Model
+from wardfed_client.settings.formula import Formula, Variable
+from wardfed_client.settings.plan import PlanData
+from wardfed_client.settings.sections import Data, Use
 from wardfed_client.settings.study import Study
 from wardfed_common.config import parse_settings
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 
-FORMAT = 1
+FORMAT = 2  # has a formula. A `[model]` needs none, and is still saved in format 1.
+_FORMULA = TypeAdapter(Formula)
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    data: Data
-    model: Model
+    spec: Specification
     weight: Vector
     """A row for each output, a column for each term."""
     bias: Vector
@@ -47,17 +51,15 @@ def write_model(
         overall = design.null_intercepts() + design.scaling.label_mean
         tensors["bias"] = overall - times(weight, np.array(design.scaling.mean))
     hospitals: list[str] = []
-    if sums is not None and design.model.hospital_intercepts:
+    if sums is not None and design.own_intercepts:
         is_shared, intercepts = sums["intercepts"][:, 0, 0] > 0, sums["intercepts"][:, 1]
         if hospitals := [*compress(design.hospitals, is_shared)]:
             tensors["hospital_bias"] = intercepts[is_shared]
             tensors["bias"] = times(intercepts.T, is_shared / len(hospitals))
     fields = {
-        "format": FORMAT,
         "terms": [term.name for term in design.terms],
         "hospital_intercepts": hospitals,
-        "data": design.data.model_dump(mode="json", exclude_defaults=True),
-        "model": design.model.model_dump(mode="json", exclude_defaults=True),
+        **_described(design.spec, design.study),
     }
     weights = save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
     save_model(folder, design.study, outcome, weights, fields)
@@ -71,18 +73,48 @@ def read_model(folder: Path) -> SavedModel:
                 f"a {description['kind']} model cannot predict from a table: load the tensor "
                 f"'parameters' from {folder / WEIGHTS} in your own code"
             )
-        sections = {"name": description["study"]} | {k: description[k] for k in ("data", "model")}
-        study = parse_settings(sections, Study, str(file))
-        data, model = parse_settings(sections["data"], Data, str(file)), study.model
+        spec = _specification(description, str(file))
         tensors = load_file(folder / WEIGHTS)
-        outputs = family_of(data, model).outputs
+        outputs = family_of(spec).outputs
         names, biases = description["hospital_intercepts"], tensors.get("hospital_bias", ())
         return SavedModel(
-            data,
-            model,
-            tensors["weight"].reshape(outputs, len(terms_of(data, model))),
+            spec,
+            tensors["weight"].reshape(outputs, len(spec.terms)),
             tensors["bias"].reshape(outputs),
             dict(zip(names, biases, strict=True)),
             description["converged"],
             bool(description.get("provenance", {}).get("privacy")),
         )
+
+
+def _described(spec: Specification, study: Study) -> dict[str, Any]:
+    if not spec.name:
+        sections = study.model_dump(mode="json", include={"data", "model"}, exclude_defaults=True)
+        return {"format": 1, **sections}
+    terms = tuple(
+        tuple(Variable(each.column, spec.splines.get(each)) for each in term)
+        for term in spec.formula.terms
+    )
+    kept = next(each.kept for each in study.analysis if each.name == spec.name)
+    data = spec.data.needed_for([*spec.columns, *filter(None, [kept])])
+    return {
+        "format": FORMAT,
+        "kind": spec.kind,
+        "analysis": spec.name,
+        "formula": _FORMULA.dump_python(replace(spec.formula, terms=terms), exclude_defaults=True),
+        "kept": kept,
+        "data": data.model_dump(mode="json", exclude_defaults=True),
+    }
+
+
+def _specification(description: dict[str, Any], file: str) -> Specification:
+    if description["format"] == 1:
+        sections = {"name": description["study"]} | {k: description[k] for k in ("data", "model")}
+        model = parse_settings(sections, Study, file).model
+        return of_model(parse_settings(sections["data"], Data, file), model)
+    kind, formula = description["kind"], _FORMULA.validate_python(description["formula"])
+    data = parse_settings(description["data"], PlanData, file)
+    spec = Specification(kind, data, formula, name=description["analysis"])
+    count = spec.label if family_of(spec).label_is_count else None
+    use = Use(spec.columns, description["kept"], count, formula.time, formula.start)
+    return replace(spec, data=data.model_copy(update={"planned": (use,)}))

@@ -2,7 +2,8 @@
 
     counts and magnitudes  →  objections, computed columns' moments and quantiles  →  rounds
 
-A `[model]` of listed columns needs only the first.
+A `[model]` has only listed columns, and is the whole study. So it makes only the first sum, and a
+hospital that objects stops instead.
 """
 
 from collections.abc import Mapping
@@ -38,8 +39,6 @@ class Prepared:
     latest: Blocks
     spans: Mapping[Variable, Vector]
     """Each spline's column at `CURVE_SHARES`."""
-    is_agreed: bool
-    """Whether a sum has shown that no hospital objects. If not, each must refuse by itself."""
 
 
 def prepared(spec: Specification, cases: Cases, held: Mask, hospitals: int) -> Program[Prepared]:
@@ -60,7 +59,7 @@ def prepared(spec: Specification, cases: Cases, held: Mask, hospitals: int) -> P
         yield from _checked(spec, cases.rows, held, hospitals, {})
     first = unpack((yield Kept(pack(latest))), latest)
     safeguards.check_holdout(first, latest, spec)
-    return Prepared(spec, first, latest, spans, "objections" in found)
+    return Prepared(spec, first, latest, spans)
 
 
 def _checked(
@@ -81,7 +80,7 @@ def _checked(
     steps = {**steps}
     for column in spec.computed:
         steps[f"moments {column}"] = Sum(partial(moments, rows.columns[column]))
-    if spec.name or terms:
+    if spec.name:
         steps["objections"] = Sum(lambda: [*objections(rows, held).values()])
     found = yield steps
     for objection in compress(objections(spec.no_rows, held[:0]), found.get("objections", ())):

@@ -39,7 +39,9 @@ class Problem:
 
     @cached_property
     def local(self) -> LocalFits:
-        held = safeguards.without_rare_levels(self.held, self.rows, self.design.first, self.design.spec)
+        held = safeguards.without_rare_levels(
+            self.held, self.rows, self.design.first, self.design.spec
+        )
         order = self.design.family.order(self.rows.columns)
         return local_fits(self.design, self.hospital, self.rows.at(order), held[order])
 
@@ -61,7 +63,9 @@ class Problem:
         design, training = self.design, self.design.study.training
         if not training.by_gradient:
             return self.newton
-        objective = MeanLoss(self.local.fits, self.local.held, design.spec.holdout, design.initial())
+        objective = MeanLoss(
+            self.local.fits, self.local.held, design.spec.holdout, design.initial()
+        )
         census = Census(np.zeros(0), np.zeros(0), design.rows, design.hospitals)
         return GradientMethod(objective, training, self.hospital, census)
 
@@ -111,7 +115,7 @@ def solved(
     @cache
     def check() -> None:
         """Only as it seals: a hospital that replays old totals may have had no part in them."""
-        if not ready.is_agreed:
+        if not spec.name:
             own = set_up.summarise(rows, held, spec)
             for objection, holds in safeguards.objections(ready.latest, own, spec).items():
                 if holds:

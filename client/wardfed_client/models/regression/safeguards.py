@@ -41,8 +41,8 @@ class ConstantWithin(StudyError):
     def __init__(self, terms: Sequence[Term], has_strata: bool) -> None:
         self.names = {term.name for term in terms}
         super().__init__(
-            f"{terms[0].name} is constant within each hospital{' and stratum' * has_strata}, and this "
-            "model compares patients only there, so it cannot estimate that effect: take the "
+            f"{terms[0].name} is constant within each hospital{' and stratum' * has_strata}, and "
+            "this model compares patients only there, so it cannot estimate that effect: take the "
             "column out of the model"
         )
 

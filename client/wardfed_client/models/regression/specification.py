@@ -10,7 +10,7 @@ from wardfed_client.data.tables.rows import Columns, Rows
 from wardfed_client.models.regression.terms import Knots, Term, terms_of, written
 from wardfed_client.settings.analyses import Analysis
 from wardfed_client.settings.formula import Formula, Variable
-from wardfed_client.settings.sections import Condition, Data, Model
+from wardfed_client.settings.sections import Data, Model
 from wardfed_common.crypto.fixed_point import Vector
 
 
@@ -28,7 +28,8 @@ class Specification:
     holdout: float = 0.0
     name: str = ""
     """Of the analysis. `[model]` has none."""
-    keep: tuple[Condition, ...] = ()
+    keep: str = ""
+    """The analysis's own condition."""
     knots: Knots = field(default_factory=dict)
     """Of the splines that take theirs from pooled quantiles, once those are known."""
 
@@ -60,6 +61,11 @@ class Specification:
         """The columns that a prediction needs."""
         offsets = filter(None, (self.exposure, self.formula.offset))
         return (*dict.fromkeys([*self.features, *offsets]),)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The file's columns behind its terms."""
+        return (*filter(self.data.behind(self.features).__contains__, self.data.used),)
 
     @cached_property
     def levels(self) -> dict[str, tuple[str, ...]]:
@@ -132,5 +138,5 @@ def of_analysis(data: Data, formula: Formula, settings: Analysis) -> Specificati
         settings.l2,
         settings.standard_errors,
         name=settings.name,
-        keep=settings.keep,
+        keep=settings.condition,
     )

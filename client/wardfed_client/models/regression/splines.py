@@ -29,7 +29,7 @@ def bend(x: Vector, knots: Sequence[float], index: int) -> Vector:
 
     curve = cube(own) - cube(before) * ((last - own) / (last - before))
     line = 3 * (last - own) * (before - own) * np.maximum(x - last, 0)
-    return (curve + line) / ((last - knots[0]) * (last - knots[0]))
+    return np.asarray((curve + line) / ((last - knots[0]) * (last - knots[0])))
 
 
 def stretches(knots: Sequence[float]) -> list[tuple[float, float]]:

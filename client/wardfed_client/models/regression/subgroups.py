@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wardfed_client.contract import Census, Site
 from wardfed_client.data.tables.rows import Mask
@@ -38,11 +39,11 @@ class Subgroups:
     def interaction(self) -> Test:
         """That the effects are the same at every level."""
         levels, effects = self._terms.shape
-        differences = np.kron(np.diff(np.eye(levels), axis=0), np.eye(effects))
+        differences = np.kron(np.diff(np.eye(levels), axis=0), np.eye(effects)).astype(float)
         return self.found.wald(self.column, self._terms.ravel().tolist(), differences)
 
     @property
-    def _terms(self) -> np.typing.NDArray[np.intp]:
+    def _terms(self) -> NDArray[np.intp]:
         spec = self.found.design.spec
         product = next(term for term in spec.formula.terms if len(term) > 1)
         places = [place for place, term in enumerate(spec.terms) if term.variables == product]
@@ -55,10 +56,10 @@ def within(spec: Specification, column: str) -> Specification:
     Each subgroup's effect is then a coefficient, and has an error even without a covariance.
     """
     (first, *others), group = spec.formula.terms, Variable(column)
-    if len(first) > 1 or first[0].knots or first[0] == group or not spec.data.levels_of(column):
+    if len(first) > 1 or first[0].knots or first[0] == group:
         raise WardfedError(
             f"the subgroups of {spec.name} show the effect of its formula's first term. That must "
-            f"be one column, and no spline, and {column} must be another that has levels"
+            f"be one column, and no spline, and not {column}"
         )
     main = [term for term in others if len(term) == 1 and term != (group,)]
     own = [(group,)] * (column not in spec.formula.strata)

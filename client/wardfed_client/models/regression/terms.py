@@ -93,6 +93,8 @@ def _coded(formula: Formula, place: int, levels: Levels, knots: Knots) -> Iterat
             yield [level_factor(column, levels, k) for k in range(first, len(levels[column]))]
             continue
         given = variable.knots or ()
-        count, at = (given, knots.get(variable, ())) if isinstance(given, int) else (len(given), given)
+        count, at = (
+            (given, knots.get(variable, ())) if isinstance(given, int) else (len(given), given)
+        )
         bends = [Factor(column, column + "'" * (k + 1), bend=k, knots=at) for k in range(count - 2)]
         yield [Factor(column, column), *bends]

@@ -14,7 +14,9 @@ def band_chart(
 
     plot = (
         lp.ggplot(mapping=lp.aes(x=x))
-        + lp.geom_ribbon(lp.aes(ymin=y[1], ymax=y[2]), fill=COLOURS[0], alpha=0.2, size=0, na_rm=True)
+        + lp.geom_ribbon(
+            lp.aes(ymin=y[1], ymax=y[2]), fill=COLOURS[0], alpha=0.2, size=0, na_rm=True
+        )
         + lp.geom_hline(yintercept=neutral, color="grey", size=0.4)
         + lp.geom_line(lp.aes(y=y[0]), color=COLOURS[0], size=0.9)
         + lp.scale_x_continuous(**axes[0].scale(x))

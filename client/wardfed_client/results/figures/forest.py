@@ -53,9 +53,12 @@ def subgroup_plots(
         columns = [*zip(header, *cells, strict=True)]
         base = _rows([""] * (1 + len(page)))
         bold = [not text.startswith(INDENT) for text in columns[0]]
-        panels = [_written(base, columns[0], bold), *(_written(base, c, [True]) for c in columns[1:])]
+        panels = [
+            _written(base, columns[0], bold),
+            *(_written(base, c, [True]) for c in columns[1:]),
+        ]
         widths = [20 + LETTER * max(map(len, column)) for column in columns]
-        blank = Estimate("", *[np.nan] * 3, "")
+        blank = Estimate("", np.nan, np.nan, np.nan, "")
         drawn = _intervals(base, header[2], [blank, *page], ratios)
         panels.insert(2, drawn + lp.geom_vline(xintercept=overall, linetype="dashed", size=0.4))
         widths.insert(2, 320)
@@ -107,7 +110,9 @@ def _written(rows: Any, texts: Sequence[str], bold: Sequence[bool] = ()) -> Any:
     faces = ["bold" if is_bold else "plain" for is_bold in bold] + ["plain"] * len(texts)
     return (
         rows
-        + lp.geom_text(lp.aes(label=texts, fontface=faces[: len(texts)]), x=0, hjust=0, color="black")
+        + lp.geom_text(
+            lp.aes(label=texts, fontface=faces[: len(texts)]), x=0, hjust=0, color="black"
+        )
         + lp.xlim(0, 1)
         + lp.theme(axis="blank", axis_title="blank", axis_text="blank", legend_position="none")
     )

@@ -7,7 +7,6 @@ import polars as pl
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.tasks import Numbers, Task
-from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.families.family import Sample
 from wardfed_client.models.regression.families.glm import BoundedGlm, Pointwise
 from wardfed_common.crypto.fixed_point import Vector

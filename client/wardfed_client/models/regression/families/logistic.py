@@ -10,7 +10,6 @@ from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.derivatives import minimise
 from wardfed_client.algorithms.moments import level_counts
 from wardfed_client.algorithms.tasks import Classes, Task, log_probabilities
-from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.families.family import Sample
 from wardfed_client.models.regression.families.glm import NEVER, BoundedGlm, Pointwise
 from wardfed_client.results.predictions import class_predictions
@@ -52,7 +51,10 @@ class Logistic(BoundedGlm):
 
     def own_intercepts(self, sample: Sample, eta: Vector) -> Vector:
         counts = np.bincount(sample.y.astype(int), minlength=len(self.classes))
-        logs, ones = np.log(np.maximum(counts, NEVER)), replace(sample, x=sample.x[:, :1], offset=eta)
+        logs, ones = (
+            np.log(np.maximum(counts, NEVER)),
+            replace(sample, x=sample.x[:, :1], offset=eta),
+        )
         start = logs[1:] - logs[0] - eta.mean(axis=1)
         return minimise(lambda intercepts: self.derivatives(ones, intercepts), start)
 

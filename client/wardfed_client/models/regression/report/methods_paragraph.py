@@ -21,7 +21,7 @@ def methods_paragraph(design: Design, outcome: Outcome) -> str:
 def _model(design: Design) -> str:
     data, spec, title = design.data, design.spec, design.data.title
     terms = [" × ".join(title(each.column) for each in term) for term in spec.formula.terms]
-    text = f"We fitted {design.family.description} on {', '.join(terms)}"
+    text = f"We fitted {design.family.description} on {', '.join(terms) or 'no term'}"
     if offset := f"log({spec.exposure})" if spec.exposure else spec.formula.offset:
         text += f", with {offset} as an offset"
     text += ", with one intercept for each hospital." if design.own_intercepts else "."
@@ -46,9 +46,10 @@ def _rows(design: Design) -> list[str]:
     tests = [
         f"{condition.column} {test.replace('_', ' ')} "
         + (", ".join(bound) if isinstance(bound, tuple) else f"{bound:.15g}")
-        for condition in (*design.data.keep, *design.spec.keep)
+        for condition in design.data.keep
         for test, bound in condition.tests.items()
     ]
+    tests += filter(None, [design.spec.keep])
     sentences = [f"Rows were eligible with {' and '.join(tests)}."] if tests else []
     if design.data.missing == "drop":
         sentences.append("Rows with a missing value were left out (complete-case analysis).")

@@ -20,7 +20,9 @@ from wardfed_common.crypto.fixed_point import Vector
 _POINTS = 50
 
 
-def spline_sections(folder: Path, found: Estimates, spans: Mapping[Variable, Vector]) -> list[Section]:
+def spline_sections(
+    folder: Path, found: Estimates, spans: Mapping[Variable, Vector]
+) -> list[Section]:
     """Also writes the file. `spans` have each curve's start, reference and end."""
     design, lines, figures = found.design, [], list[str | Figure]()
     data, is_ratio = design.data, bool(design.family.ratio)

@@ -5,7 +5,8 @@ hospital's rows. `first` and `latest` are totals of the set-up sum.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.derivatives import Derivatives
+from wardfed_client.algorithms.risk_sets import RiskSets
 from wardfed_client.algorithms.tasks import Bins, Task
 from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.specification import Specification
@@ -36,9 +38,12 @@ class Sample:
         return len(self.y)
 
     def only(self, keep: NDArray[np.bool_] | NDArray[np.intp]) -> "Sample":
-        return replace(
-            self, **{k: part[keep] for k, part in vars(self).items() if part is not None}
-        )
+        parts = {each.name: getattr(self, each.name) for each in fields(self)}
+        return replace(self, **{k: part[keep] for k, part in parts.items() if part is not None})
+
+    @cached_property
+    def risk_sets(self) -> RiskSets:
+        return RiskSets(self.y, self.time, self.start, self.strata)
 
     def predictors(self, coefficients: Vector) -> Vector:
         """A row for each output, a column for each patient."""

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 from wardfed_client.algorithms.blocks import Blocks, upper
 from wardfed_client.algorithms.derivatives import Derivatives, weighted_square
 from wardfed_client.algorithms.moments import mean_and_variance
-from wardfed_client.algorithms.risk_sets import RiskSets
-from wardfed_client.algorithms.tasks import Ranking, Task
+from wardfed_client.algorithms.tasks import Bins, Ranking, Task
 from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.families.family import Family, Sample
 from wardfed_common.crypto.fixed_point import Vector
@@ -23,20 +22,21 @@ class Cox(Family):
     corrects_clusters = False  # nor do R's survival and lifelines
 
     def order(self, columns: Columns) -> NDArray[np.intp]:
-        """The longest follow-up first, so that a risk set is a running sum."""
-        return np.argsort(-columns[str(self.spec.formula.time)], kind="stable")
+        """By stratum, and the longest follow-up first: risk sets are then summed fastest."""
+        formula = self.spec.formula
+        return np.lexsort([-columns[str(formula.time)], *(columns[c] for c in formula.strata)])
 
     def sample(self, x: Vector, y: Vector, columns: Columns) -> Sample:
-        return Sample(x, y, self._time(columns))
-
-    def _time(self, columns: Columns) -> Vector:
-        """Times that differ by rounding error take the earliest of them, as in R's `aeqSurv`."""
-        times = columns[str(self.spec.formula.time)]
-        if not len(distinct := np.unique(times)):
-            return times
-        is_new = np.diff(distinct, prepend=-np.inf) > _TIED_WITHIN * max(1.0, distinct.mean())
-        firsts = distinct[is_new]
-        return times if is_new.all() else firsts[np.searchsorted(firsts, times, side="right") - 1]
+        """The last class is the event, and any other censors."""
+        formula, strata = self.spec.formula, None
+        times = [columns[name] for name in (formula.time, formula.start) if name]
+        time, *starts = np.split(_tied(np.concatenate(times)), len(times))
+        # A row whose start has been tied to its own end is still at risk there.
+        start = np.minimum(starts[0], np.nextafter(time, -np.inf)) if starts else None
+        for column in formula.strata:
+            joined = columns[column] if strata is None else strata + 1j * columns[column]
+            strata = np.unique(joined, return_inverse=True)[1].astype(float)
+        return Sample(x, (y == len(self.classes) - 1).astype(float), time, start, strata)
 
     def derivatives(self, sample: Sample, coefficients: Vector) -> Derivatives:
         risks = _Risks(sample, coefficients)
@@ -58,6 +58,9 @@ class Cox(Family):
             "hessians by time": np.array([upper(hessian) for hessian in hessians]),
         }
 
+    def task_sums(self, sample: Sample, eta: Vector, bins: Bins) -> Blocks:
+        return Ranking(sample.start, sample.strata).sums(eta, sample.y, sample.time, bins)
+
     def task(self, label_deviation: float = 1.0) -> Task:
         return Ranking()
 
@@ -66,32 +69,42 @@ class Cox(Family):
 
     @property
     def description(self) -> str:
+        formula, title = self.spec.formula, self.spec.data.title
+        strata = " and ".join(["hospital", *map(title, formula.strata)])
+        entry = f", with entry at {title(formula.start)}" if formula.start else ""
         return (
-            "a Cox model, stratified by hospital and with Efron's rule for ties, of the time "
-            f"{self.spec.formula.time} to {self.spec.label}={self.classes[1]}"
+            f"a Cox model, stratified by {strata} and with Efron's rule for ties, of the time "
+            f"{title(str(formula.time))} to {self.label_title}={self.class_titles[-1]}{entry}"
         )
 
     @property
     def contrast(self) -> str:
-        censored, event = (f"{self.spec.label}={name}" for name in self.classes)
-        return f"Hazard of {event}, with {censored} as censored."
+        *censored, event = (f"{self.label_title}={name}" for name in self.class_titles)
+        return f"Hazard of {event}, with {' or '.join(censored)} as censored."
+
+
+def _tied(times: Vector) -> Vector:
+    """Times that differ by rounding error take the earliest of them, as in R's `aeqSurv`."""
+    if not len(distinct := np.unique(times)):
+        return times
+    is_new = np.diff(distinct, prepend=-np.inf) > _TIED_WITHIN * max(1.0, distinct.mean())
+    firsts = distinct[is_new]
+    return times if is_new.all() else firsts[np.searchsorted(firsts, times, side="right") - 1]
 
 
 class _Risks:
     """The l-th of m tied events sees the tied rows' risk reduced by the fraction l/m."""
 
     def __init__(self, sample: Sample, coefficients: Vector):
-        self._sample = sample
-        self._sets = RiskSets(sample.y, sample.time, sample.start, sample.strata)
+        self._sample, self._sets = sample, sample.risk_sets
         self.events, self._at = self._sets.events, self._sets.at
         ties = np.bincount(self._at)
         self._tied = np.flatnonzero(ties[self._at] > 1)  # of the events: the others need no rule
         self._tied_rows, self._ties = self.events[self._tied], ties[ties > 1]
         self._firsts = np.cumsum(self._ties) - self._ties
         self._share = np.repeat(1 / self._ties, self._ties)
-        self._fraction = (
-            np.arange(len(self._tied)) - self._firsts.repeat(self._ties)
-        ) * self._share
+        earlier = np.arange(len(self._tied)) - self._firsts.repeat(self._ties)
+        self._fraction = earlier * self._share
 
         (eta,) = sample.predictors(coefficients)
         eta = np.maximum(eta - eta.max(initial=-np.inf), _LOWEST)

@@ -9,12 +9,12 @@ from itertools import combinations
 import numpy as np
 import polars as pl
 import pytest
-from wardfed_client.models.regression.cohort import Regression
 
 from private_studies import study_table, totals_seen, world_of
 from table_studies import patients
 from wardfed_client.algorithms.blocks import symmetric
 from wardfed_client.models.regression import safeguards
+from wardfed_client.models.regression.cohort import Regression
 from wardfed_client.privacy import row_record
 from wardfed_common.errors import WardfedError
 from wardfed_common.wire_pb2 import SET_UP, TRAIN

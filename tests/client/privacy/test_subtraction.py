@@ -11,42 +11,59 @@ import polars as pl
 import pytest
 
 from private_studies import study_table, totals_seen, world_of
-from table_studies import patients
+from table_studies import FEATURES, patients
 from wardfed_client.algorithms.blocks import symmetric
+from wardfed_client.algorithms.newton import NewtonMethod
+from wardfed_client.models.plan.cohort import Plan
 from wardfed_client.models.regression import safeguards
-from wardfed_client.models.regression.cohort import Regression
+from wardfed_client.models.regression.problem import Problem
 from wardfed_client.privacy import row_record
-from wardfed_common.errors import WardfedError
-from wardfed_common.wire_pb2 import SET_UP, TRAIN
+from wardfed_client.privacy.differences import lattice
+from wardfed_common.wire_pb2 import TRAIN
 
 WIDTH = 6
 ROW = pl.int_range(pl.len())
 
 
-def recovered(runs, frames, spy="h00"):
-    """The ages and doses of other hospitals' patients that the spy can work out."""
-    world = runs[-1]
-    totals = [total for run in runs for total in totals_seen(run, spy)]
-    rounds = [np.split(t.values, [1, 1 + WIDTH]) for t in totals if t.step == TRAIN]
-    if not rounds:
-        return set()
-    hospital = world.hospitals[spy]
-    problem = hospital.cohort.problem(hospital._known.census)
-    scaling, own = problem.design.scaling, problem.local.fits[0].sample.x
-    # From standardised terms to the columns' own units.
-    units = np.diag([1, *scaling.deviation])
-    units[1:, 0] = scaling.mean
-    grams = [symmetric(parts[2]) for parts in rounds]
-    differences = [a - b for a, b in combinations([*grams, own.T @ own], 2)]
-    guesses = []
-    for gram in (units @ each @ units.T for each in differences):
-        guesses += [*gram, gram[0] - gram[3], gram[0] - gram[4] - gram[5]]
-    records = pl.concat(f for name, f in frames.items() if name != spy)["age", "dose"].to_numpy()
+@pytest.fixture
+def recovered(monkeypatch):
+    """The ages and doses of others' patients that the spy works out from the Hessians it opens."""
+    grams, absorb, problems, newton = {}, NewtonMethod.absorb, [], Problem.newton.fget
+
+    def absorbing(method, notes, total, all_fresh):
+        grams[total.wide.tobytes()] = symmetric(total.wide[1 + WIDTH :])
+        return absorb(method, notes, total, all_fresh)
+
+    monkeypatch.setattr(NewtonMethod, "absorb", absorbing)
+    monkeypatch.setattr(Problem, "newton", property(lambda p: problems.append(p) or newton(p)))
+
+    def attack(frames, spy="h00"):
+        if not grams:
+            return set()
+        own = [each for each in problems if each.hospital == spy]
+        scaling = own[-1].design.scaling
+        # From standardised terms to the columns' own units.
+        units = np.diag([1, *scaling.deviation])
+        units[1:, 0] = scaling.mean
+        parts = [0, *(x.T @ x for x in (each.local.fits[0].sample.x for each in own))]
+        totals = [*grams.values(), *(gram - part for gram in grams.values() for part in parts)]
+        guesses = []
+        for gram in (units @ (a - b) @ units.T for a, b in combinations([*totals, 0], 2)):
+            guesses += [*gram, gram[0] - gram[3], gram[0] - gram[4] - gram[5]]
+        guesses = np.array([each[1:3] / each[0] for each in guesses if abs(each[0]) > 1e-6])
+        others = pl.concat(f for name, f in frames.items() if name != spy)["age", "dose"].to_numpy()
+        return {(*each,) for each in others if np.abs(guesses - each).max(axis=1).min() < 1e-5}
+
+    return attack
+
+
+def ages_recovered(runs, frames, spy="h00"):
+    """Those that are the difference of any two numbers that the spy has opened, in any sums."""
+    opened = np.unique(np.concatenate([t.values for run in runs for t in totals_seen(run, spy)]))
+    ages = pl.concat(f for name, f in frames.items() if name != spy)["age"]
+    nearest = (opened[np.searchsorted(opened, opened + age - 1e-9) % len(opened)] for age in ages)
     return {
-        tuple(record)
-        for guess in guesses
-        if abs(guess[0]) > 1e-6
-        for record in records[np.abs(records - guess[1:3] / guess[0]).max(axis=1) < 1e-5]
+        age for age, at in zip(ages, nearest, strict=True) if min(abs(at - opened - age)) < 1e-9
     }
 
 
@@ -82,9 +99,9 @@ def run(tmp_path, monkeypatch):
 @pytest.fixture(params=[True, False], ids=["guarded", "unguarded"])
 def guarded(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(Regression, "smallest_change", 1)
-        monkeypatch.setattr(safeguards, "lone_patient", lambda *_, **__: None)
-        monkeypatch.setattr(safeguards, "check_others", lambda *_: None)
+        monkeypatch.setattr(lattice, "differences", lambda *_: [])
+        monkeypatch.setattr(Plan, "smallest_change", 1)
+        monkeypatch.setattr(safeguards, "objections", lambda *_: {})
         monkeypatch.setattr(row_record, "_lacking", lambda *_: 0)
     return request.param
 
@@ -93,41 +110,61 @@ CHANGES = pytest.mark.parametrize("last", ["many", "one row", "lone level"])
 
 
 @CHANGES
-def test_a_join_recovers_no_record(run, guarded, last):
+def test_a_join_recovers_no_record(run, recovered, guarded, last):
     frames = federation_with(last)
-    world = run(frames, lambda n, request, _: n == "h03" and request.exchange < 3)
-    assert ("h03" in world.summary["hospitals"]) == (last == "many" or not guarded)
-    assert len(recovered([world], frames)) == (last != "many" and not guarded)
+    world = run(frames, lambda n, request, _: n == "h03" and request.exchange < 4)
+    assert world.summary["converged"] and "h03" in world.summary["hospitals"]
+    assert len(recovered(frames)) == (last != "many" and not guarded)
 
 
 @CHANGES
-def test_a_drop_recovers_no_record(run, guarded, last):
+def test_a_drop_recovers_no_record(run, recovered, guarded, last):
     frames = federation_with(last)
-    world = run(frames, lambda n, request, _: n == "h03" and request.exchange > 2)
-    assert world.summary["converged"] == (last == "many" or not guarded)
-    assert len(recovered([world], frames)) == (last != "many" and not guarded)
+    world = run(frames, lambda n, request, _: n == "h03" and request.exchange > 3)
+    assert world.summary["converged"] and "h03" not in world.summary["hospitals"]
+    assert len(recovered(frames)) == (last != "many" and not guarded)
 
 
 @CHANGES
-def test_new_rows_recover_no_record(run, guarded, last):
+@pytest.mark.parametrize("way", [1, -1], ids=["added", "withdrawn"])
+def test_new_rows_recover_no_record(run, recovered, guarded, last, way):
     frames = federation_with(last)
     new = frames.pop("h03")
     grown = frames | {"h01": pl.concat([frames["h01"], new])}
-    runs = [run(frames), run(grown, edition=2)]
-    counted = [total.values[0] for total in totals_seen(runs[1], "h00") if total.step == SET_UP]
-    assert counted == [300 + len(new) * (last == "many" or not guarded)]
-    assert len(recovered(runs, grown)) == (last != "many" and not guarded)
+    for edition, each in enumerate([frames, grown][::way], 1):
+        assert run(each, edition=edition).summary["converged"]
+    assert len(recovered(grown)) == (last != "many" and not guarded)
 
 
-def test_a_lone_patient_among_removed_rows_stops_the_hospital(run):
-    frames = federation_with("lone level")
-    leaving = frames.pop("h03")
-    run(frames | {"h01": pl.concat([frames["h01"], leaving])})
-    with pytest.raises(WardfedError, match="just one of the removed rows has stage=III"):
-        run(frames, edition=2)
+def plan(name, *formulas, **data):
+    analyses = [{"name": f"m{k}", "kind": "linear", "formula": f} for k, f in enumerate(formulas)]
+    numbers = {"numeric": ["age", "dose", "pressure", "years"], "missing": "drop"}
+    return {"name": name, "data": FEATURES | numbers | data, "analysis": analyses}
 
 
-def test_a_held_candidate_recovers_no_record(run, guarded):
+def one_lacks_a_dose():
+    frames = distinct(patients())
+    return frames | {"h01": frames["h01"].with_columns(dose=pl.when(ROW != 4).then("dose"))}
+
+
+def test_two_analyses_recover_no_record(tmp_path, monkeypatch, guarded):
+    frames, study = one_lacks_a_dose(), plan("s", "pressure ~ age", "years ~ age + dose")
+    world = world_of(tmp_path, frames, study, monkeypatch)
+    assert world.run_to_the_end()["converged"]
+    assert ages_recovered([world], frames) == (set() if guarded else {frames["h01"]["age"][4]})
+
+
+def test_two_studies_with_other_columns_recover_no_record(tmp_path, monkeypatch, guarded):
+    frames, runs = one_lacks_a_dose(), []
+    first = plan("first", "pressure ~ age + sex", numeric=["age", "pressure"])
+    for study in (first, plan("second", "years ~ dose + age", numeric=["dose", "years", "age"])):
+        runs.append(world_of(tmp_path, frames, study, monkeypatch))
+        assert runs[-1].run_to_the_end()["converged"]
+        frames = {name: frame.reverse() for name, frame in frames.items()}
+    assert ages_recovered(runs, frames) == (set() if guarded else {frames["h01"]["age"][4]})
+
+
+def test_a_held_candidate_recovers_no_record(run, recovered, guarded):
     """The others settle without it. The next whole round differs by its logistic Hessian alone."""
     frames, away = federation_with("one row"), range(2, 9)
     world = run(
@@ -136,16 +173,16 @@ def test_a_held_candidate_recovers_no_record(run, guarded):
         "logistic",
     )
     assert world.summary["converged"]
-    assert len(recovered([world], frames)) == (not guarded)
+    assert len(recovered(frames)) == (not guarded)
 
 
-def test_a_level_with_one_patient_outside_the_spys_hospital_ends_the_study(run, guarded):
+def test_a_level_with_one_patient_outside_the_spys_hospital_ends_the_study(run, recovered, guarded):
     frames = distinct(patients())
     frames["h01"] = lone_stage_3(frames["h01"])
     frames["h02"] = frames["h02"].with_columns(pl.col("stage").replace("III", "II"))
     world = run(frames)
     assert ("too few patients have stage=III" in world.summary["cause"]) == guarded
-    assert len(recovered([world], frames)) == (not guarded)
+    assert len(recovered(frames)) == (not guarded)
 
 
 def test_no_sum_is_made_where_all_hospitals_but_one_are_tiny(run):
@@ -165,11 +202,11 @@ def test_nor_after_a_drop_that_leaves_them_so(run):
 def test_no_round_is_run_where_the_others_are_too_few_for_the_models_width(run):
     world = run(patients(sizes=(200, 5, 5)))
     assert "one hospital has so much of the data" in world.summary["cause"]
-    assert [total.step for total in totals_seen(world, "h00")] == [SET_UP]
+    assert TRAIN not in [total.step for total in totals_seen(world, "h00")]
 
 
-def test_many_tiny_hospitals_hide_each_other(run):
+def test_many_tiny_hospitals_hide_each_other(run, recovered):
     frames = distinct(patients(sizes=(200, *[3] * 12)))
     world = run(frames)
     assert world.summary["converged"]
-    assert not recovered([world], frames)
+    assert not recovered(frames)

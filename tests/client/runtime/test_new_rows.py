@@ -10,9 +10,8 @@ from in_memory import InMemory
 from pooled_fits import gaps, pool
 from table_studies import TABLE_STUDY, patients
 from wardfed_client.settings.study import read_study
-from wardfed_common.errors import WardfedError
 from wardfed_common.payload import Payload
-from wardfed_common.wire_pb2 import FINISH, SET_UP, Request
+from wardfed_common.wire_pb2 import Request
 
 
 @pytest.fixture
@@ -50,16 +49,17 @@ def test_a_finished_study_continues_on_new_rows_in_fewer_rounds(editions, tmp_pa
     assert (tmp_path / "server/study/edition-1/summary.json").exists()
 
 
-def test_one_new_row_waits_and_changes_no_total(editions, tmp_path, caplog):
+def analysed(folder, name):
+    return pl.read_csv(folder / name / "study/rows-of-this-hospital.csv")
+
+
+def test_one_new_row_waits_and_changes_no_result(editions, tmp_path):
     editions(1, FIRST)
-    world, _ = editions(2, [slice(331), *FIRST[1:]])
-    assert "1 new rows are not used yet" in caplog.text
-    spy, payload = world.hospitals["h01"], world.requests[-1]
-    request = Request.FromString(payload.body)
-    assert request.step == FINISH
-    census = spy._follow(request, payload).census
-    assert np.array_equal(census.first, census.latest)
-    assert SET_UP in [Request.FromString(each.body).step for each in world.requests]
+    before = pl.read_csv(tmp_path / "h00/study/coefficients.csv")["estimate"]
+    editions(2, [slice(331), *FIRST[1:]])
+    assert analysed(tmp_path, "h00").filter(model=0).rows() == [(332, 0)]
+    after = pl.read_csv(tmp_path / "h00/study/coefficients.csv")["estimate"]
+    np.testing.assert_allclose(after, before, atol=1e-9)
 
 
 @pytest.mark.parametrize("round_", [2, 4])
@@ -103,14 +103,28 @@ def test_an_ask_for_other_rows_leaves_nothing_in_a_hospitals_state(editions, tmp
     assert not (tmp_path / "h00/study").exists()
 
 
-def test_one_removed_row_stops_the_hospital_with_the_cause(editions):
-    editions(1, FIRST)
-    with pytest.raises(WardfedError, match="changed by 1 rows"):
-        editions(2, [slice(329), *FIRST[1:]])
-
-
-def test_a_change_is_measured_against_every_earlier_set_of_rows(editions):
+def test_a_patient_withdraws_and_the_fit_is_that_of_the_rows_listed(editions, tmp_path):
+    """The first edition's rows count too, though the second had many more."""
     editions(1, FIRST)
     editions(2, ALL)
-    with pytest.raises(WardfedError, match="changed by 1 rows"):
-        editions(3, [slice(329), *ALL[1:]])
+    _, summary = editions(3, [slice(329), *FIRST[1:]])
+    used = {name: analysed(tmp_path, name).filter(model=1) for name in editions.frames}
+    frames = {
+        name: editions.frames[name][rows["row of the file"] - 2] for name, rows in used.items()
+    }
+    assert summary["converged"] and 310 < len(frames["h00"]) <= 320
+    assert [len(frames[name]) for name in ("h01", "h02")] == [260, 200]
+    table = pl.read_csv(tmp_path / "h01/study/coefficients.csv")
+    assert max(gaps(table, pool(frames), read_study(editions.study))) < 1e-6
+    assert "Rows are set aside where" in (tmp_path / "h01/study/report.html").read_text()
+
+
+def test_after_a_lost_state_a_few_new_rows_still_wait(editions, tmp_path, caplog):
+    def lose(world, name, request, _):
+        if request.round == 3 and (tmp_path / "h00/_released").exists():
+            shutil.rmtree(tmp_path / "h00")
+            world.start("h00")
+
+    editions(1, FIRST, is_away=lose)
+    editions(2, [slice(331), *FIRST[1:]])
+    assert "1 new rows are not used yet" in caplog.text

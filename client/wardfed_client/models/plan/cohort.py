@@ -100,8 +100,8 @@ class Plan(TableCohort):
         found = {name: each for name, each in all_["analyses"].items() if name not in failures}
         if not found:
             raise StudyError("; ".join(f"{name}: {cause}" for name, cause in failures.items()))
-        found = compared(found, study.analysis)
-        ending = Ending(self.site, self.analyses, found, failures, all_["flow"], self.rows, used)
+        tested = compared(found, study.analysis)
+        ending = Ending(self.site, self.analyses, tested, failures, all_["flow"], self.rows, used)
         return Result(ending.metrics, partial(write_results, ending))
 
     def _checked(self, census: Census, among: Mask) -> Program[None]:

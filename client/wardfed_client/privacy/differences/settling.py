@@ -102,7 +102,7 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     rows, made_of = offer.hashed_rows(after[is_new]), _made_of(offer, today, is_new)
     release = Release(number, rows, made_of, offer.named(sizes))
     remembering = _remembering(offer, release, sizes)
-    return Settled((before & ~after).any(axis=0), not tries, too_few, remembering)
+    return Settled(np.any(before & ~after, axis=0), not tries, too_few, remembering)
 
 
 def _next_number(offer: Offer, total: float, squares: float, hospitals: int) -> Program[int]:
@@ -192,7 +192,9 @@ def _objections(
     others, least = view.overlaps - own.overlaps, [each.least for each in view.differences]
     rest, alone = lattice.sizes(_signs(view), others), others.diagonal()[: own.today]
     ours = {"sets": (alone > 0) & (alone < HANDFUL * PATIENT), "few": (rest > 0) & (rest < least)}
-    total = yield from summed(ours | {"lone": is_lone})
+    total = yield from summed(
+        {name: 1.0 * each for name, each in (ours | {"lone": is_lone}).items()}
+    )
     few = np.flatnonzero(total["few"]).tolist()
     lone = np.argwhere(counted)[total["lone"] > 0].tolist()
     faults = [Fault(view.differences[k].signs, None, least[k]) for k in few]

@@ -7,6 +7,7 @@ that it owes them. Its parent tells it everything else again after a restart.
 import threading
 import uuid
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from time import monotonic
 
@@ -49,7 +50,7 @@ class _LocalServer:
 
     def on_terms(self, terms: Terms | None) -> None:
         if terms is None and self._grid.terms:
-            terms = Terms.FromString(self._grid.terms.SerializeToString())
+            terms = deepcopy(self._grid.terms)
             terms.provisional = True
         if terms and is_name(terms.study):
             self._grid.announce(terms)

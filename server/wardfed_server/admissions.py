@@ -1,14 +1,38 @@
 """Who is calling, who has left, and what each hospital that is kept out is told."""
 
 from collections.abc import Mapping
+from time import monotonic
 
+from wardfed_common.crypto.kit import Kit, Roster
+from wardfed_common.errors import WardfedError
+from wardfed_common.logs import log
 from wardfed_common.study import Agreement
 from wardfed_common.wire_pb2 import Notice, ServerState, Status
 from wardfed_server import membership
 from wardfed_server.membership import Review
-from wardfed_server.roster import LiveRoster
+
+REREAD = 1.0  # seconds
 
 Statuses = Mapping[str, Status]
+
+
+class LiveRoster:
+    """The roster in the kit, read again while the server runs so that a revocation bites."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit, self._roster, self._read_at = kit, kit.roster(), monotonic()
+        self._complaint = ""
+
+    def now(self) -> Roster:
+        if monotonic() - self._read_at > REREAD:
+            self._read_at = monotonic()
+            try:
+                self._roster = self._kit.roster()
+            except WardfedError as error:  # it may be half copied
+                if str(error) != self._complaint:
+                    self._complaint = str(error)
+                    log.warning(f"keeping the last roster: {error}")
+        return self._roster
 
 
 class Admissions:

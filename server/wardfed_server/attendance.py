@@ -13,7 +13,6 @@ from wardfed_common.study import Waiting
 from wardfed_common.wire_pb2 import TRAIN, Member, Request, Status
 
 USUAL_ROUNDS = 3  # a deadline is at least this many of the hospital's usual rounds
-_UNKNOWN = Status()
 
 
 @dataclass
@@ -55,12 +54,12 @@ class Attendance:
         self._sessions |= sessions
         passed, self._now = now - self._now, now
         for member in request.members:
-            status = statuses.get(member.name, _UNKNOWN)
+            *above, status = way_to(member, statuses)
             if member.name in answered or status.answered == request.exchange:
                 self._on_answer(member.name, request, now)
                 continue
             clock = self._clocks[member.name]
-            if any(each.state != Status.PRESENT for each in way_to(member, statuses)[:-1]):
+            if any(each.state != Status.PRESENT for each in above):
                 clock.behind += passed
             elif not is_in_transit(member, statuses):
                 clock.silent += passed

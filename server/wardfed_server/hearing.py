@@ -8,13 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from wardfed_common.link.dial import TIMEOUT
 from wardfed_common.link.uplink import LONGEST_PAUSE
-from wardfed_common.protocol.tree import Tree, is_lost, way_to
+from wardfed_common.protocol.tree import CONNECTED, Tree, is_lost, way_to
 from wardfed_common.wire_pb2 import Member, Status
 
 REDIAL = LONGEST_PAUSE + 2 * TIMEOUT
 """Seconds within which every child is back, once it can be."""
-
-_CONNECTED = (Status.PRESENT, Status.WAITING)
 
 
 class Hearing:
@@ -31,7 +29,7 @@ class Hearing:
         self._looked = self._tree.now, self._tree.frozen
         lost = sum(is_lost(member, statuses) for member in members)
         ways = [way_to(member, statuses) for member in members]
-        connected = [way for way in ways if way[-1].state in _CONNECTED]
+        connected = [way for way in ways if way[-1].state in CONNECTED]
         # Only beats show that an open link still works, and a busy link may have none.
         live = sum(all(each.line == Status.LIVE for each in way) for way in connected)
         deaf = not self._is_enough(live, lost + len(connected) - live)

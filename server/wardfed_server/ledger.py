@@ -11,13 +11,30 @@ from pathlib import Path
 
 from wardfed_common.crypto.kit import Kit
 from wardfed_common.crypto.signatures import signed_head
-from wardfed_common.protocol.ledger import FORMAT, Entry, digest_of, line_of
+from wardfed_common.protocol.ledger import FORMAT, LEDGER, Entry, digest_of, line_of
 from wardfed_common.storage import store
 from wardfed_common.study import study_fingerprint
 from wardfed_common.wire_pb2 import FINISH, Contribution, ServerState, Step, Sum
+from wardfed_server.schedule import Schedule, record_in
 
 
-def record(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]) -> None:
+class Record:
+    """The schedule on disk, with the ledger that goes with it."""
+
+    def __init__(self, kit: Kit, folder: Path, schedule: Schedule) -> None:
+        """`folder` is the study's."""
+        self.schedule, self.folder, self._kit = schedule, folder, kit
+        _complete(folder / LEDGER, schedule.state)
+        self.save(Schedule.of(schedule.payload))
+
+    def save(self, schedule: Schedule) -> None:
+        _enter(self._kit, self.schedule.state, schedule.state, schedule.dropped)
+        store.save(record_in(self.folder), schedule.payload)
+        _complete(self.folder / LEDGER, schedule.state)
+        self.schedule = schedule
+
+
+def _enter(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[str, str]) -> None:
     """Puts into `after` the entries that lead to it. `reasons` say why hospitals were dropped."""
     head, lines = before.request.head, []
     for entry in _entries(kit, before, after, reasons):
@@ -34,7 +51,7 @@ def record(kit: Kit, before: ServerState, after: ServerState, reasons: Mapping[s
         made.digest = made.signature = made.certificate = b""
 
 
-def complete(path: Path, state: ServerState) -> None:
+def _complete(path: Path, state: ServerState) -> None:
     """Makes the file end as the state says."""
     size = path.stat().st_size if path.exists() else 0
     start, tail = state.ledger_start, state.ledger_tail

@@ -13,12 +13,11 @@ from wardfed_common.study import Agreement
 from wardfed_common.wire_pb2 import GATHER, Member, Terms, View
 from wardfed_server import membership
 from wardfed_server import schedule as schedules
-from wardfed_server.admissions import Admissions, Statuses
+from wardfed_server.admissions import Admissions, LiveRoster, Statuses
 from wardfed_server.attendance import Attendance
 from wardfed_server.hearing import REDIAL, Hearing
+from wardfed_server.ledger import Record
 from wardfed_server.membership import Review
-from wardfed_server.record import Record
-from wardfed_server.roster import LiveRoster
 from wardfed_server.schedule import Schedule
 
 FIRST_REMINDER = 2.0  # seconds

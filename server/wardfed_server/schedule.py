@@ -7,6 +7,7 @@ A change of members or rows leads back to set-up, and so does a new edition of a
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -66,7 +67,7 @@ def begin(study: Agreement, key_id: str) -> Schedule:
 
 
 def with_left(schedule: Schedule, left: Iterable[str]) -> Schedule:
-    state = _copy(schedule)
+    state = deepcopy(schedule.state)
     state.left[:] = sorted(left)
     return Schedule(state, schedule.totals)
 
@@ -138,16 +139,10 @@ def _trained(schedule: Schedule) -> list[str]:
     return sorted({*_latest(schedule), *schedule.state.last_fresh, *schedule.state.trained})
 
 
-def _copy(schedule: Schedule) -> ServerState:
-    state = ServerState()
-    state.CopyFrom(schedule.state)
-    return state
-
-
 def _requesting(
     schedule: Schedule, step: "Step.ValueType", members: Sequence[Member] | None = None
 ) -> ServerState:
-    state = _copy(schedule)
+    state = deepcopy(schedule.state)
     state.request.exchange += 1
     state.request.step = step
     if members is not None:

@@ -29,8 +29,8 @@ from wardfed_common.study import Agreement, Training
 from wardfed_common.wire_pb2 import EVALUATE, FINISH, SET_UP, TRAIN, Answer, ServerState, Sum
 from wardfed_server import membership
 from wardfed_server import schedule as schedules
+from wardfed_server.ledger import Record
 from wardfed_server.members import Members
-from wardfed_server.record import Record
 from wardfed_server.schedule import Schedule
 
 

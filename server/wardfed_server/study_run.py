@@ -1,7 +1,10 @@
 """One study on the central server, from its saved state to the last hospital's confirmation."""
 
+import json
+import math
 import shutil
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import cast
 
@@ -13,13 +16,14 @@ from wardfed_common.payload import Payload
 from wardfed_common.protocol.delivery import Delivery
 from wardfed_common.protocol.tree import Tree
 from wardfed_common.storage import store
-from wardfed_common.study import Agreement, check_hospitals, check_unchanged
-from wardfed_common.wire_pb2 import FINISH, Member, Request
+from wardfed_common.study import Agreement, check_hospitals, check_unchanged, study_fingerprint
+from wardfed_common.wire_pb2 import FINISH, Member, ServerState
 from wardfed_server import schedule as schedules
-from wardfed_server import summary
-from wardfed_server.record import Record
+from wardfed_server.ledger import Record
 from wardfed_server.schedule import Schedule
 from wardfed_server.strategy import FedPD
+
+SUMMARY, SUMMARY_FORMAT = "summary.json", 2
 
 
 def schedule_of(kit: Kit, study: Agreement, state: Path) -> Schedule:
@@ -27,7 +31,7 @@ def schedule_of(kit: Kit, study: Agreement, state: Path) -> Schedule:
     roster, folder = kit.roster(), state / study.name
     check_roster(study, roster)
     saved = store.load_first(schedules.record_in(folder))
-    if saved is None and (folder / summary.FILE).exists():
+    if saved is None and (folder / SUMMARY).exists():
         raise store.Damaged(schedules.record_in(folder), "is missing")
     schedule = Schedule.of(saved) if saved else None
     if schedule is None or (schedule.request.exchange == 0 and not _is_of(schedule, study, roster)):
@@ -64,7 +68,7 @@ def run_study(tree: Tree, kit: Kit, study: Agreement, state: Path) -> str:
     delivery = _deliver(strategy, study, record)
     if missing := delivery.missing():
         log.warning(f"gave up waiting for {listed(missing)} to save the result")
-    log.info(f"wrote {record.folder / summary.FILE}")
+    log.info(f"wrote {record.folder / SUMMARY}")
     return _failure(delivery)
 
 
@@ -79,7 +83,7 @@ def _failure(delivery: Delivery) -> str:
 
 def _deliver(strategy: FedPD, study: Agreement, record: Record) -> Delivery:
     schedule, roster = record.schedule, strategy.members.roster.now()
-    request = Request.FromString(schedule.request.SerializeToString())
+    request = deepcopy(schedule.request)
     routes = roster.analysts | roster.hospitals
     if study.analyst in routes:
         request.members.append(Member(name=study.analyst, route=routes[study.analyst]))
@@ -94,11 +98,34 @@ def _deliver(strategy: FedPD, study: Agreement, record: Record) -> Delivery:
         over, failure = strategy.delivery.over(), _failure(strategy.delivery)
         if (metrics is not None or request.ending.failed or over) and written != failure:
             figures = cast(Mapping[str, float], metrics or {})
-            summary.write_summary(record.folder, study, schedule.state, figures, failure)
+            _write_summary(record.folder, study, schedule.state, figures, failure)
             written = failure
         if over:
             return strategy.delivery
         strategy.tree.wait()
+
+
+def _write_summary(
+    folder: Path, study: Agreement, state: ServerState, metrics: Mapping[str, float], failure: str
+) -> None:
+    """How the study went, as far as a server can know."""
+    ending = state.request.ending
+    summary = {
+        "format": SUMMARY_FORMAT,
+        "study": study.name,
+        "edition": state.terms.edition,
+        "converged": ending.converged and not failure,
+        "failed": bool(failure),
+        "cause": failure or ending.cause,
+        "rounds": ending.rounds,
+        "exchanges": state.sums,
+        "hospitals": [] if failure else list(ending.hospitals),
+        "metrics": {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())},
+        "fingerprint": study_fingerprint(state.terms.settings),
+        "ledger": {"entries": state.request.head.entries, "head": state.request.head.digest.hex()},
+        "communicated": study.training.communicated()[: ending.rounds],
+    }
+    store.write_file(folder / SUMMARY, [json.dumps(summary, indent=2).encode(), b"\n"])
 
 
 def _is_of(schedule: Schedule, study: Agreement, roster: Roster) -> bool:
@@ -119,8 +146,8 @@ def _next_edition(schedule: Schedule, study: Agreement, roster: Roster, folder: 
             "it failed" if request.ending.failed else "a revoked hospital holds its decryption key"
         )
         raise WardfedError(f"the study {study.name} cannot be continued: {why}. Give it a new name")
-    if (folder / summary.FILE).exists():
+    if (folder / SUMMARY).exists():
         kept = folder / f"edition-{request.edition}"
         kept.mkdir(exist_ok=True)
-        shutil.move(folder / summary.FILE, kept / summary.FILE)
+        shutil.move(folder / SUMMARY, kept / SUMMARY)
     return schedules.continued(schedule, study.edition)

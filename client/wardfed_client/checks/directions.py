@@ -14,6 +14,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.blocks import symmetric, upper
 from wardfed_client.checks.columns import FEWEST, Columns, Finding
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -43,8 +44,7 @@ def sums(own: Columns) -> dict[str, Vector]:
     rows, width = terms.shape
     weight = min(rows, _VOTE) * (rows >= max(4 * FEWEST, 2 * width))
     products = np.rint(terms.T @ terms / max(rows, 1) * _GRID) / _GRID
-    packed = products[np.triu_indices(width)]
-    return {"directions": weight * np.append([1, round(weight / max(rows, 1), 1)], packed)}
+    return {"directions": weight * np.append([1, round(weight / max(rows, 1), 1)], upper(products))}
 
 
 def findings(
@@ -57,11 +57,8 @@ def findings(
     blocks, rows = _terms(own), weight / max(thinning / weight, 0.05)
     terms = np.hstack([*blocks.values()])
     owner = np.repeat([*blocks], [block.shape[1] for block in blocks.values()])
-    covariance = np.zeros((len(owner),) * 2)
-    covariance[np.triu_indices(len(owner))] = packed / weight
-    covariance += np.triu(covariance, 1).T
     is_guide = ~np.isin(owner, [*outside])
-    covariance *= np.outer(is_guide, is_guide)
+    covariance = symmetric(packed / weight) * np.outer(is_guide, is_guide)
     damped = covariance + np.diag(_RIDGE * covariance.diagonal() + 4 / _GRID)
     precision, contrasts, found = np.linalg.inv(damped), [*_contrasts(own)], []
     for contrast in contrasts:

@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TypeVar
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -14,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from google.protobuf.message import DecodeError
 
 from wardfed_common.addresses import split_address
-from wardfed_common.config import Name, Settings, parse_settings
+from wardfed_common.config import Name, S, Settings, parse_settings
 from wardfed_common.crypto import keys
 from wardfed_common.crypto.identity import Identity, Role, identity_of, sign
 from wardfed_common.errors import WardfedError
@@ -33,8 +32,6 @@ OWN_KEY = "own.key"  # one hospital's alone
 COLUMNS = "columns.toml"  # optional, and written by the hospital
 POLICY = "policy.toml"  # a hospital's, which it writes itself
 SHARED_KEYS = "shared-keys"  # hospitals': the decryption keys, by id
-
-S = TypeVar("S", bound=Settings)
 
 
 class Description(Settings):

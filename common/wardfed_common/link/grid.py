@@ -16,6 +16,7 @@ from wardfed_common.names import DEEPEST_TREE, SERVER, is_name
 from wardfed_common.protocol import flower
 from wardfed_common.protocol.admission import admit
 from wardfed_common.protocol.tree import (
+    CONNECTED,
     LONGEST_REASON,
     SECOND_COPY,
     TICK,
@@ -27,7 +28,6 @@ from wardfed_common.protocol.tree import (
 from wardfed_common.wire_pb2 import Beat, Frame, Hello, Notice, Outage, Roll, Status, Terms
 
 QUIET_AFTER = 2.5  # beats
-_CONNECTED = (Status.PRESENT, Status.WAITING)
 
 
 @dataclass(eq=False)
@@ -151,7 +151,7 @@ class LinkGrid(Tree):
             name = connection.peer.name
             if self._is_current(connection):
                 del self._connections[name]
-                if self._statuses[name].state in _CONNECTED:
+                if self._statuses[name].state in CONNECTED:
                     self._amend(name, state=Status.GONE)
                 self._lose_branch(name)
                 if rival := self._rivals.pop(name, None):
@@ -284,7 +284,7 @@ class LinkGrid(Tree):
     def _lose_branch(self, child: str) -> None:
         """Nothing is known any more of the nodes below a local server. One log line has said so."""
         for name, each in self.statuses().items():
-            if child in each.route and each.state in (*_CONNECTED, Status.GONE):
+            if child in each.route and each.state in (*CONNECTED, Status.GONE):
                 self._statuses[name] = Status(name=name, route=each.route, is_server=each.is_server)
         self.wakeup.wake()
 

@@ -18,6 +18,7 @@ TICK = 0.25  # seconds between looks at the clock
 LONGEST_LOOK = 1.0  # of a longer gap between two looks, the rest was spent frozen or busy
 LONGEST_REASON = 500
 SECOND_COPY = "another process is connected with its kit, and keeps its place. Stop one of the two"
+CONNECTED = (Status.PRESENT, Status.WAITING)
 
 _UNKNOWN = Status()
 _STATE_AFTER = {

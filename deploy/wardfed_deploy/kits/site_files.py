@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wardfed_common.crypto.identity import Identity, Role
 from wardfed_common.crypto.kit import Description
@@ -26,53 +27,10 @@ _SERVER_ENVIRONMENT = {
     "WARDFED_METRICS": "${WARDFED_METRICS:-}",
 }
 _GPU = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
-
-_INSTRUCTIONS = """\
-This is the kit of {name}, a {role} of {federation}.
-{secrecy}
-
-Firewall
-{firewall}
-
-Start it, from this folder
-  1. Once, with the image file that you were sent:
-       sha256sum -c wardfed.tar.sha256 && docker load -i wardfed.tar
-  2. {inputs}
-  3. docker compose up -d
-  4. docker compose logs -f
-
-It restarts after a crash or a reboot, and stays stopped when the study ends. {results}
-After an error it tries {restarts} more times, then stops: mend what the log names, and run step 3.
-To stop it, run `docker compose stop`. It then stays stopped, through reboots too, until step 3.
-For the next study, {next}run step 3 again.
-
-Settings go in a file named .env here. After changing it or the kit, run step 3 again.
-  WARDFED_PROXY=http://user:password@proxy:3128  reach the parent through a proxy; write
-                                                 % as %25 and $ as %24 in a password
-  WARDFED_IMAGE=name                             run an image derived from wardfed
-  WARDFED_USER=uid:gid                           who reads and owns the files; {user} by default.
-                                                 Mends "Permission denied": see `ls -ln`
-  {extra}
-"""
-_SECRECY = {
-    Role.SERVER: "It must not be run by a hospital, or sit on a machine with a hospital's kit.",
-    Role.LOCAL_SERVER: "It has no decryption key. Its node.key is secret.",
-    Role.HOSPITAL: "It holds the decryption key: keep it off every server, and out of email.",
-}
-_INPUTS = {
-    Role.SERVER: "Put the study in study/study.toml.",
-    Role.LOCAL_SERVER: "A local server needs no study file.",
-    Role.HOSPITAL: "Save the study that you agreed to as study/study.toml, and put your data in\n"
-    "     data/. Optional, in this folder: columns.toml for your own names, and policy.toml.\n"
-    "     To try them first: docker compose run --rm node check --kit /kit "
-    "--study /study/study.toml --data /data --state /state",
-}
 _FOLDERS = {Role.SERVER: ["study"], Role.LOCAL_SERVER: [], Role.HOSPITAL: ["study", "data"]}
-_RESULTS = {
-    Role.SERVER: "See state/*/summary.json.",
-    Role.LOCAL_SERVER: "",
-    Role.HOSPITAL: "The model is in state/.",
-}
+_TEXTS = Environment(
+    loader=PackageLoader("wardfed_deploy.kits", "."), undefined=StrictUndefined, trim_blocks=True
+)
 
 
 def for_node(description: Description, identity: Identity) -> dict[str, bytes]:
@@ -142,30 +100,8 @@ def _services(
 
 
 def _instructions(description: Description, identity: Identity) -> str:
-    role, rules = identity.role, []
-    if description.parent_address:
-        rules.append(f"  Outbound: TCP to {description.parent_address}, and nothing else.")
-    if description.address:
-        rules.append(f"  Inbound: TCP port {description.port}, from its children.")
-    else:
-        rules.append("  Inbound: nothing.")
-    extra = "WARDFED_STAY=1                                 stay up for the next study"
-    if role == Role.HOSPITAL:
-        extra = "WARDFED_DATA=/path/to/folder                   data that is kept elsewhere\n"
-        extra += "  COMPOSE_FILE=compose.yml:compose.gpu.yml       use a GPU\n"
-        extra += "  WARDFED_DEVICE=cuda:1                          which one, or cpu"
-    return _INSTRUCTIONS.format(
-        name=identity.name,
-        role=role,
-        federation=description.federation,
-        secrecy=_SECRECY[role],
-        firewall="\n".join(rules),
-        inputs=_INPUTS[role],
-        results=_RESULTS[role],
-        next="replace study/study.toml and " if _FOLDERS[role] else "",
-        user=services.USER,
-        restarts=restarts.RESTARTS,
-        extra=extra,
+    return _TEXTS.get_template("instructions.txt").render(
+        kit=description, node=identity, Role=Role, user=services.USER, restarts=restarts.RESTARTS
     )
 
 

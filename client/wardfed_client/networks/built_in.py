@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from wardfed_client.algorithms.blocks import pack
 from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.training import trained
 from wardfed_client.checks.columns import Columns
@@ -51,7 +51,7 @@ class BuiltIn(Cohort):
     smallest_change = HANDFUL
 
     @property
-    def row_keys(self) -> NDArray[np.uint64]:
+    def row_keys(self) -> Keys:
         return self.found.keys[self.used] if self.found else np.zeros(0, np.uint64)
 
     @cached_property
@@ -78,17 +78,18 @@ class BuiltIn(Cohort):
 
     def statistics(self) -> Vector:
         assert self.found, "an analyst seals nothing"
-        store, training = self.found.store, self.used[~self.is_held]
-        labels = store.examples.labels[training] * (not self.data.classes)
-        return set_up.statistics(
-            store.form,
-            digest_of(self.module(store.form)),
-            (len(training), int(self.is_held.sum())),
-            self.found.moments[training].sum(axis=0),
-            np.array([labels.sum(), labels @ labels]),
-            len(self.data.numeric),
-            repeats.sums(self.patients, self.is_held),
-        )
+        training = self.used[~self.is_held]
+        blocks = self.set_up_blocks(len(training), int(self.is_held.sum()))
+        labels = self.found.store.examples.labels[training] * (not self.data.classes)
+        values = self.found.moments[training].sum(axis=0)
+        blocks["label"][:] = labels.sum(), labels @ labels
+        blocks["values"][:, : values.shape[1]] = values
+        return pack({**blocks, **repeats.sums(self.patients, self.is_held)})
+
+    def set_up_blocks(self, training: int, held: int) -> dict[str, Vector]:
+        assert self.found, "an analyst seals nothing"
+        form, columns = self.found.store.form, len(self.data.numeric)
+        return set_up.blocks_of(form, digest_of(self.module(form)), (training, held), columns)
 
     def program(self, census: Census) -> Program[Result]:
         problem = self.problem(census)
@@ -105,11 +106,9 @@ class BuiltIn(Cohort):
             held=self.used[self.is_held],
             batch_size=study.training.batch_size or BATCH_SIZE,
             augment=augmented if study.model.augment else None,
-            decay=min(_MOST_DECAY, _DECAY_ROWS / totals.training_rows) * (form.kind != "images"),
+            decay=min(_MOST_DECAY, _DECAY_ROWS / totals.census.rows) * (form.kind != "images"),
         )
-        return problem_of(
-            self.site, network, Weights(network.module), census, totals, form, scaling
-        )
+        return problem_of(self.site, network, Weights(network.module), totals, form, scaling)
 
     def module(self, form: Form, has_peaks: bool = True) -> nn.Module:
         study = self.site.study
@@ -175,6 +174,4 @@ def network_of(module: nn.Module, data: Data, store: Store | None, scaling: Scal
         return functional.mse_loss(outputs[:, 0], targets) / 2
 
     loss = functional.cross_entropy if data.classes else squared_error
-    return Network(
-        module, loss, batch, np.zeros(0, np.intp), np.zeros(0, np.intp), (*(data.classes or ()),)
-    )
+    return Network(module, loss, batch, classes=tuple(data.classes or ()))

@@ -13,7 +13,7 @@ from torch.export import Dim
 from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import sized, standardised
 from wardfed_client.networks.model_file import Description, load_network, read_description
-from wardfed_client.networks.network import BATCH_SIZE, Network
+from wardfed_client.networks.network import Network
 from wardfed_client.networks.own_saved import network_to_export
 from wardfed_client.networks.scoring import logits_of, rows_of
 from wardfed_common.errors import WardfedError
@@ -94,8 +94,8 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
 
 def _differ_in_size(network: Network) -> bool:
     """Such examples go one at a time, and so they do into the export."""
-    first = network.chunks(network.training[:BATCH_SIZE]) if network.batch_size == 1 else []
-    return len({tuple(each.shape for each in network.batch(chunk)) for chunk in first}) > 1
+    first = network.first_batches() if network.batch_size == 1 else []
+    return len({tuple(each.shape for each in batch) for batch in first}) > 1
 
 
 def _example(form: Form, description: Description) -> tuple[list[Tensor], list[int]]:

@@ -60,14 +60,8 @@ def network_over(parts: Parts, name: str, examples: Any, study: Study) -> Networ
     for part in (parts["model"], parts["loss"]):
         if isinstance(part, nn.Module):
             part.to(device())
-    return Network(
-        parts["model"],
-        parts["loss"],
-        partial(_batch, examples, loader),
-        np.arange(rows),
-        np.arange(0),
-        batch_size=size,
-    )
+    batch = partial(_batch, examples, loader)
+    return Network(parts["model"], parts["loss"], batch, np.arange(rows), batch_size=size)
 
 
 def with_validation(network: Network, parts: Parts) -> Network:

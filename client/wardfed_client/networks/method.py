@@ -13,7 +13,7 @@ from wardfed_client.algorithms import fedpd
 from wardfed_client.algorithms.averaging import Averaging
 from wardfed_client.algorithms.history import extended
 from wardfed_client.data.examples.form import Indices
-from wardfed_client.networks import optimiser_state, pace
+from wardfed_client.networks import own_optimiser, pace
 from wardfed_client.networks.local_round import SMALLEST_STEP, Local, dual_weight, rule_of, train
 from wardfed_client.networks.network import seeded
 from wardfed_client.networks.scoring import loss_and_accuracy
@@ -72,7 +72,7 @@ class NetworkMethod:
             if own:
                 before = fedpd.State(self._tensor(own["primal"]), self._tensor(own["dual"]), c)
             if optimiser:
-                optimiser_state.restore(optimiser, own or local.network.first_state)
+                own_optimiser.restore(optimiser, own or local.network.first_state)
             after, rule = train(local, before, round_, draws), rule_of(local, round_)
             z: Any = fedpd.candidate(after, dual_weight(local, round_, pace.Pace()))
             distance = fedpd.squared_distance(before, after, rule, _squared)
@@ -85,7 +85,7 @@ class NetworkMethod:
                 "dual": _array(after.dual),
                 "candidate": _array(torch.cat([z, weights.read_buffers()])),
                 "figures": np.array(figures),
-                **(optimiser_state.remembered(optimiser) if optimiser else {}),
+                **(own_optimiser.remembered(optimiser) if optimiser else {}),
             }
 
     def candidate(self, own: Arrays, progress: Progress) -> Values:

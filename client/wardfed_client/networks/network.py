@@ -32,8 +32,8 @@ class Network:
     loss: Callable[[Any, Tensor], Tensor]
     """The mean over a batch."""
     batch: Callable[[Indices], Batch]
-    training: Indices
-    held: Indices
+    training: Indices = field(default_factory=lambda: np.arange(0))
+    held: Indices = field(default_factory=lambda: np.arange(0))
     classes: tuple[str, ...] = ()
     gives: Gives = "logits"
     batch_size: int = BATCH_SIZE
@@ -54,6 +54,9 @@ class Network:
             return []
         size = self.held_batch_size if indices[0] >= len(self.training) else None
         return np.array_split(indices, len(indices) // (size or self.batch_size) or 1)
+
+    def first_batches(self) -> list[Batch]:
+        return [self.batch(chunk) for chunk in self.chunks(self.training[:BATCH_SIZE])]
 
 
 def forward(network: Network, batch: Batch) -> tuple[Any, Tensor]:

@@ -5,11 +5,11 @@ from math import isfinite
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from wardfed_client.algorithms.blocks import pack
 from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.training import trained
-from wardfed_client.contract import Census, Cohort, Site
+from wardfed_client.contract import Census, Cohort, Keys, Site
 from wardfed_client.data.row_keys import held_out
 from wardfed_client.networks import set_up
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over, with_validation
@@ -37,7 +37,7 @@ class OwnModel(Cohort):
     smallest_change = HANDFUL
 
     @property
-    def row_keys(self) -> NDArray[np.uint64]:
+    def row_keys(self) -> Keys:
         """A factory's examples may be drawn at random, so a change is judged by their number."""
         return np.arange(len(self.network.training) + len(self.network.held), dtype=np.uint64)
 
@@ -51,7 +51,7 @@ class OwnModel(Cohort):
 
     def statistics(self) -> Vector:
         rows = len(self.network.training), len(self.network.held)
-        return set_up.statistics(None, self.digest, rows, np.zeros((2, 0)), np.zeros(2), 1)
+        return pack(set_up.blocks_of(None, self.digest, rows, 1))
 
     def program(self, census: Census) -> Program[Result]:
         problem = self.problem(census)
@@ -60,7 +60,7 @@ class OwnModel(Cohort):
     def problem(self, census: Census) -> NetworkProblem:
         totals, scaling = set_up.totals_of(census, 1), Scaling((), ())
         totals.check_same_start()
-        return problem_of(self.site, self.network, self.weights, census, totals, None, scaling)
+        return problem_of(self.site, self.network, self.weights, totals, None, scaling)
 
 
 def read_own_model(site: Site) -> OwnModel:

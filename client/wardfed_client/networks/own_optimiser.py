@@ -1,4 +1,4 @@
-"""A factory's optimiser, and its schedule as the settings of every round."""
+"""A factory's optimiser: its schedule as the settings of every round, and its state as arrays."""
 
 import warnings
 from dataclasses import replace
@@ -9,9 +9,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from wardfed_client.networks.local_round import fading
 from wardfed_client.networks.network import Network
-from wardfed_client.networks.optimiser_state import remembered
+from wardfed_client.program import Arrays
 from wardfed_client.settings.study import Study
 from wardfed_common.errors import WardfedError
+
+_TENSOR, _NUMBER = "optimiser-tensor", "optimiser-number"
 
 
 def with_optimiser(network: Network, optimiser: Any, schedule: Any, study: Study) -> Network:
@@ -51,3 +53,31 @@ def _schedule(
         groups = ({**group, "lr": float(group["lr"]) * share} for group in optimiser.param_groups)
         table.append([{k: v for k, v in group.items() if k != "params"} for group in groups])
     return table
+
+
+def remembered(optimiser: torch.optim.Optimizer) -> Arrays:
+    """Its moments and counts as arrays, so that a restarted hospital goes on exactly."""
+    arrays = {}
+    for index, entries in optimiser.state_dict()["state"].items():
+        for name, value in entries.items():
+            if isinstance(value, torch.Tensor):
+                arrays[f"{_TENSOR}/{index}/{name}"] = value.detach().cpu().numpy().copy()
+            elif isinstance(value, int | float):
+                dtype = torch.float64 if isinstance(value, float) else torch.int64
+                arrays[f"{_NUMBER}/{index}/{name}"] = torch.tensor(value, dtype=dtype).numpy()
+            elif value is not None:
+                raise WardfedError(
+                    f"model.factory: the optimiser's {name} is neither a tensor nor a number, and "
+                    "so cannot be saved between rounds"
+                )
+    return arrays
+
+
+def restore(optimiser: torch.optim.Optimizer, own: Arrays) -> None:
+    state: dict[int, dict[str, object]] = {}
+    for key, array in own.items():
+        if key.startswith((_TENSOR, _NUMBER)):
+            form, index, name = key.split("/", 2)
+            value = torch.tensor(array) if form == _TENSOR else array.item()
+            state.setdefault(int(index), {})[name] = value
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})

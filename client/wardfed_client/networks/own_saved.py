@@ -1,6 +1,7 @@
 """A factory's saved network, built again over the examples that it is to score."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.utils import data as loading
 
 from wardfed_client.networks.factory import Parts, built, dataset_of, network_over
 from wardfed_client.networks.model_file import Description
-from wardfed_client.networks.network import BATCH_SIZE, Network, seeded
+from wardfed_client.networks.network import Network, seeded
 from wardfed_client.networks.own_classes import are_probabilities, first_pass
 from wardfed_client.networks.weights import load_weights
 from wardfed_client.results.model_file import WEIGHTS
@@ -96,11 +97,5 @@ def _chosen(parts: Parts, is_by_row: bool) -> tuple[str, Any, str]:
 
 
 def _is_random(network: Network) -> bool:
-    first, again = (_first_examples(network) for _ in range(2))
-    pairs = zip(first, again, strict=True)
+    pairs = zip(chain(*network.first_batches()), chain(*network.first_batches()), strict=True)
     return not all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
-
-
-def _first_examples(network: Network) -> list[torch.Tensor]:
-    chunks = network.chunks(network.training[:BATCH_SIZE])
-    return [each for chunk in chunks for each in network.batch(chunk)]

@@ -1,6 +1,6 @@
 """A network once the set-up sum is known: its rounds, its evaluation and its result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import nan
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from wardfed_client.algorithms.blocks import Blocks, unpack
 from wardfed_client.algorithms.history import extended
 from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.tasks import bin_count, pack_evenly
-from wardfed_client.contract import Census, Site
+from wardfed_client.contract import Site
 from wardfed_client.data.examples.form import Form, Indices
 from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import scoring
@@ -51,20 +51,16 @@ class NetworkProblem:
         with seeded(local.study.training.seed, local.hospital):
             self.method.load(progress.centre)
             loss = self.method.share * self.method.training_loss()
-            return pack_evenly(
-                self._sums(network.held if self.totals.held_rows else network.training, loss)
-            )
+            examples = network.held if self.totals.held_rows else network.training
+            return pack_evenly(self._sums(examples, loss))
 
     def _sums(self, indices: Indices, training_loss: float) -> Blocks:
         network = self.method.local.network
         loss = scoring.loss_and_accuracy(network, indices)[0]
         sums = {"losses": np.array([training_loss, len(indices), len(indices) * loss])}
         if network.classes or self.form:
-            sums |= scoring.score_sums(
-                network,
-                indices,
-                bin_count(self.totals.held_rows or self.totals.training_rows, self._least),
-            )
+            bins = bin_count(self.totals.held_rows or self.totals.census.rows, self._least)
+            sums |= scoring.score_sums(network, indices, bins)
         return sums
 
     def _opened(self, evaluation: Vector) -> Blocks:
@@ -97,19 +93,19 @@ class NetworkProblem:
         self.method.load(progress.centre)
         parts = local.network, self.form, self.scaling, self._data
         description = write_model(folder / "model", local.study, outcome, *parts, diverged)
-        write_report(folder, Findings(local, description, outcome, self.totals, sums, curve))
+        findings = Findings(local, description, outcome, self.totals, self._least, sums, curve)
+        write_report(folder, findings)
 
 
 def problem_of(
     site: Site,
     network: Network,
     weights: Weights,
-    census: Census,
     totals: Totals,
     form: Form | None,
     scaling: Scaling,
 ) -> NetworkProblem:
-    rows = totals.training_rows
-    share = replace(census, rows=rows).share(len(network.training), site.study.training)
-    local = Local(network, weights, site.study, site.name, rows / len(census.hospitals))
+    census = totals.census
+    share = census.share(len(network.training), site.study.training)
+    local = Local(network, weights, site.study, site.name, census.rows / len(census.hospitals))
     return NetworkProblem(NetworkMethod(local, share), totals, form, scaling)

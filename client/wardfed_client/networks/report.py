@@ -8,7 +8,6 @@ import numpy as np
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.tasks import Bins
 from wardfed_client.data.examples.prepare import can_augment
-from wardfed_client.data.repeats import smallest_rows
 from wardfed_client.networks import local_round, scoring
 from wardfed_client.networks.local_round import Local
 from wardfed_client.networks.method import ADVICE, WATCHED_HELD, WATCHED_TRAINING
@@ -33,12 +32,10 @@ class Findings:
     description: Description
     outcome: Outcome
     totals: Totals
+    least: int
+    """The smallest count that is shown."""
     sums: Blocks | None
     curve: Vector
-
-    @property
-    def least(self) -> int:
-        return smallest_rows(self.totals.latest, self.description.data.smallest_count)
 
 
 def write_report(folder: Path, findings: Findings) -> None:
@@ -56,7 +53,7 @@ def write_report(folder: Path, findings: Findings) -> None:
     ]
     summary = (
         f"{_TITLES.get(description.kind, 'A PyTorch network')}, trained on "
-        f"{shown(totals.training_rows, findings.least)} {description.form or 'examples'} in "
+        f"{shown(totals.census.rows, findings.least)} {description.form or 'examples'} in "
         f"{len(outcome.hospitals)} hospitals."
     )
     write_page(folder, Report(description.study, summary, warnings, sections, outcome.provenance))

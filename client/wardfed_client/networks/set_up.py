@@ -1,10 +1,10 @@
 """The set-up sum of a network: what hospitals must agree on, and what they standardise by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wardfed_client.algorithms.blocks import Blocks, pack, unpack
+from wardfed_client.algorithms.blocks import Blocks, unpack
 from wardfed_client.algorithms.moments import Scaling, pooled, scaling_of
 from wardfed_client.contract import Census
 from wardfed_client.data import repeats
@@ -25,22 +25,20 @@ OTHER_WEIGHTS = (
 class Totals:
     first: Blocks
     latest: Blocks
-    hospitals: int
+    census: Census
+    """It counts only the rows that are trained on."""
 
     @property
     def form(self) -> Form:
-        return form_from(np.rint(self.latest["form"][0] / self.hospitals).astype(int).tolist())
-
-    @property
-    def training_rows(self) -> int:
-        return round(self.latest["rows"].item(0))
+        mean = self.latest["form"][0] / len(self.census.hospitals)
+        return form_from(np.rint(mean).astype(int).tolist())
 
     @property
     def held_rows(self) -> int:
         return round(self.latest["rows"].item(1))
 
     def check_same_start(self) -> None:
-        if not _all_equal(self.latest["weights"], self.hospitals):
+        if not _all_equal(self.latest["weights"], len(self.census.hospitals)):
             raise StudyError(OTHER_WEIGHTS)
 
     def began_from(self, digest: bytes) -> bool:
@@ -56,27 +54,20 @@ class Totals:
         return scaling_of(mean, deviation)
 
 
-def statistics(
-    form: Form | None,
-    digest: bytes,
-    rows: tuple[int, int],
-    values: Vector,
-    label: Vector,
-    columns: int,
-    repeated: Blocks | None = None,
-) -> Vector:
-    """`values` and `label` are sums and sums of squares over the training rows."""
+def blocks_of(
+    form: Form | None, digest: bytes, rows: tuple[int, int], columns: int
+) -> dict[str, Vector]:
+    """`values` and `label` are left at zero, for sums and sums of squares of the training rows."""
     blocks = _blocks(columns)
     agreed = {"form": form.numbers() if form else 0, "weights": list(digest[:_DIGEST])}
     for name, numbers in agreed.items():
         blocks[name][:] = numbers
         blocks[name][1] **= 2
-    blocks["rows"][:], blocks["label"][:] = rows, label
-    blocks["values"][:, : values.shape[1]] = values
-    return pack({**blocks, **(repeated or {})})
+    blocks["rows"][:] = rows
+    return blocks
 
 
-def _blocks(columns: int) -> Blocks:
+def _blocks(columns: int) -> dict[str, Vector]:
     """The length does not depend on the data, so that a sum can show that the data differs."""
     return {
         "form": np.zeros((2, _FORM)),
@@ -90,15 +81,14 @@ def _blocks(columns: int) -> Blocks:
 
 def totals_of(census: Census, columns: int) -> Totals:
     first, latest = (unpack(total, _blocks(columns)) for total in (census.first, census.latest))
-    totals = Totals(first, latest, len(census.hospitals))
-    if not _all_equal(latest["form"], totals.hospitals):
+    if not _all_equal(latest["form"], len(census.hospitals)):
         raise StudyError(
             "the hospitals' examples differ in size, channels, leads, units or sampling rate (each "
             "log gives its own). Set data.size, data.channels, data.leads or data.sampling_rate"
         )
-    if not totals.training_rows:
+    if not (rows := round(latest["rows"].item(0))):
         raise StudyError("no example is left to train on: lower data.holdout")
-    return totals
+    return Totals(first, latest, replace(census, rows=rows))
 
 
 def _all_equal(sums: Vector, count: int) -> bool:

@@ -80,13 +80,12 @@ def read_subsets(path: Path, prefixes: tuple[str, ...]) -> Mapping[str, Subset]:
     for prefix in prefixes:
         if kind := next((kind for kind in _KINDS if prefix + kind in keys), None):
             subsets[prefix] = Subset(path, prefix, kind, read_array(path, prefix + kind))
+            _check_shape(subsets[prefix])
     if not subsets:
         wanted = " or ".join(f"{prefix}images" for prefix in prefixes)
         raise WardfedError(
             f"{path} has no array {wanted}, nor signals in their place: it holds {listed(keys)}"
         )
-    for subset in subsets.values():
-        _check_shape(subset)
     return subsets
 
 

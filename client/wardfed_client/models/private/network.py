@@ -1,13 +1,14 @@
 """`mlp` and `cnn` under [privacy]: examples by patient, scaled by nothing that the data gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.blocks import pack
 from wardfed_client.algorithms.moments import Scaling
 from wardfed_client.algorithms.training import trained
 from wardfed_client.contract import Census, Cohort, Site
@@ -21,7 +22,7 @@ from wardfed_client.networks import set_up
 from wardfed_client.networks.built_in import BuiltIn, network_of, read_built_in
 from wardfed_client.networks.model_file import write_model
 from wardfed_client.networks.scoring import outputs_of
-from wardfed_client.networks.weights import Weights, digest_of
+from wardfed_client.networks.weights import Weights
 from wardfed_client.privacy.checks import agreement_sums
 from wardfed_client.privacy.noise import Noise
 from wardfed_client.privacy.releases import Releases
@@ -54,12 +55,10 @@ class PrivateExamples(Cohort):
             patients = len(self.by_patient(~self.plain.is_held).sizes)
             return self.noise.added("count", 0, np.array([float(patients)]))
 
+        if not self.plain.found:
+            return 1
         least = _SMALLEST_BATCH / self.noise.schedule["gradients"].rate
-        return (
-            round(max(self.releases.once("count", counted).item(), least))
-            if self.plain.found
-            else 1
-        )
+        return round(max(self.releases.once("count", counted).item(), least))
 
     @property
     def row_keys(self) -> NDArray[np.uint64]:
@@ -75,10 +74,7 @@ class PrivateExamples(Cohort):
         return Patients(self.plain.used[among][order], sizes)
 
     def statistics(self) -> Vector:
-        assert self.plain.found, "an analyst seals nothing"
-        form, columns = self.plain.found.store.form, len(self.plain.data.numeric)
-        digest, rows = digest_of(self.plain.module(form)), (self.noisy_count, 0)
-        return set_up.statistics(form, digest, rows, np.zeros((2, 0)), np.zeros(2), columns)
+        return pack(self.plain.set_up_blocks(self.noisy_count, held=0))
 
     def usual(self, census: Census) -> Bounds:
         assert self.plain.site.study.privacy
@@ -100,13 +96,12 @@ class PrivateExamples(Cohort):
         return trained(problem.method, MEANS, problem)
 
     def problem(self, census: Census) -> "PrivateNetwork":
-        return PrivateNetwork(self, census, set_up.totals_of(census, len(self.plain.data.numeric)))
+        return PrivateNetwork(self, set_up.totals_of(census, len(self.plain.data.numeric)))
 
 
 @dataclass(frozen=True)
 class PrivateNetwork:
     cohort: PrivateExamples
-    census: Census
     totals: set_up.Totals
 
     @cached_property
@@ -114,7 +109,6 @@ class PrivateNetwork:
         cohort, plain, site = self.cohort, self.cohort.plain, self.cohort.plain.site
         store = plain.found.store if plain.found else None
         network = network_of(plain.first_module(self.totals), self._data, store, self._scaling)
-        counted = replace(self.census, rows=self.totals.training_rows)
         return PrivateSteps(
             network,
             Weights(network.module),
@@ -123,7 +117,7 @@ class PrivateNetwork:
             site.name,
             cohort.noise,
             cohort.noisy_count,
-            counted.share(cohort.noisy_count, site.study.training),
+            self.totals.census.share(cohort.noisy_count, site.study.training),
         )
 
     def evaluation(self, progress: Progress) -> Vector:
@@ -180,7 +174,7 @@ class PrivateNetwork:
         return Scaling(tuple(means), tuple(spreads), label_mean, label_spread)
 
     def _score(self, evaluation: Vector) -> Score | None:
-        deviation = self.cohort.noise.deviation("evaluation", len(self.census.hospitals))
+        deviation = self.cohort.noise.deviation("evaluation", len(self.totals.census.hospitals))
         classes = len(self._data.classes or ())
         return score_of(evaluation, deviation, classes, self._scaling.label_deviation)
 

@@ -116,7 +116,7 @@ def finished(schedule: Schedule, last: Request, converged: bool) -> Schedule:
     cause = "the hospitals agree to within the tolerance" if rounds else "it has made all its sums"
     cause = cause if converged else "it ran all its rounds"
     # A model that has converged is its members' own fit, and keeps nothing of anyone else.
-    hospitals = _latest(schedule) if converged else _trained(schedule)
+    hospitals = _hospitals(schedule.request.totals[-1]) if converged else _trained(schedule)
     ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=hospitals)
     state.request.ending.CopyFrom(ending)
     return Schedule(state, schedule.totals)
@@ -131,12 +131,13 @@ def ended(schedule: Schedule, members: Sequence[Member], cause: str, *, failed: 
     return _with_totals(state, [] if failed else _totals(schedule))
 
 
-def _latest(schedule: Schedule) -> list[str]:
-    return sorted(each.hospital for each in schedule.request.totals[0].contributions)
+def _hospitals(total: Sum) -> list[str]:
+    return sorted(each.hospital for each in total.contributions)
 
 
 def _trained(schedule: Schedule) -> list[str]:
-    return sorted({*_latest(schedule), *schedule.state.last_fresh, *schedule.state.trained})
+    state = schedule.state
+    return sorted({*_hospitals(state.request.totals[0]), *state.last_fresh, *state.trained})
 
 
 def _requesting(

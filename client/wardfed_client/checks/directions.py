@@ -14,6 +14,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.blocks import symmetric, upper
 from wardfed_client.checks.columns import FEWEST, Columns, Finding
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -43,8 +44,7 @@ def sums(own: Columns) -> dict[str, Vector]:
     rows, width = terms.shape
     weight = min(rows, _VOTE) * (rows >= max(4 * FEWEST, 2 * width))
     products = np.rint(terms.T @ terms / max(rows, 1) * _GRID) / _GRID
-    packed = products[np.triu_indices(width)]
-    return {"directions": weight * np.append([1, round(weight / max(rows, 1), 1)], packed)}
+    return {"directions": weight * np.append([1, round(weight / max(rows, 1), 1)], upper(products))}
 
 
 def findings(
@@ -57,11 +57,8 @@ def findings(
     blocks, rows = _terms(own), weight / max(thinning / weight, 0.05)
     terms = np.hstack([*blocks.values()])
     owner = np.repeat([*blocks], [block.shape[1] for block in blocks.values()])
-    covariance = np.zeros((len(owner),) * 2)
-    covariance[np.triu_indices(len(owner))] = packed / weight
-    covariance += np.triu(covariance, 1).T
     is_guide = ~np.isin(owner, [*outside])
-    covariance *= np.outer(is_guide, is_guide)
+    covariance = symmetric(packed / weight) * np.outer(is_guide, is_guide)
     damped = covariance + np.diag(_RIDGE * covariance.diagonal() + 4 / _GRID)
     precision, contrasts, found = np.linalg.inv(damped), [*_contrasts(own)], []
     for contrast in contrasts:
@@ -118,15 +115,17 @@ def _reversal(sides: Vector, scores: Vector, apart: float, tests: int, vote: flo
 
 def _contrasts(own: Columns) -> Iterator[_Contrast]:
     for name, (places, levels) in own.levels.items():
-        counts, unit = np.bincount(places.astype(np.intp)), np.eye(len(levels))
+        counts, unit = np.bincount(places[places >= 0].astype(np.intp)), np.eye(len(levels))
         common = [k for k in np.argsort(-counts)[:_MOST_PAIRED] if counts[k] >= FEWEST]
         for a, b in combinations(sorted(common), 2):
             names = f"{levels[a]} and {levels[b]}"
             yield _Contrast(name, names, unit[b] - unit[a], (places == a) | (places == b))
     for name, values in own.numbers.items():
-        counts = np.unique(values, return_counts=True)[1]
-        if len(values) - counts.max() >= FEWEST and (name == own.label or len(counts) == 2):
-            yield _Contrast(name, "low and high values", np.ones(1), np.ones(len(values), bool))
+        counts = np.unique(values[known := ~np.isnan(values)], return_counts=True)[1]
+        if known.sum() - counts.max(initial=0) >= FEWEST and (
+            name == own.label or len(counts) == 2
+        ):
+            yield _Contrast(name, "low and high values", np.ones(1), known)
 
 
 def _terms(own: Columns) -> dict[str, Vector]:
@@ -142,8 +141,9 @@ def _terms(own: Columns) -> dict[str, Vector]:
 
 def _ranked(values: Vector) -> Vector:
     """Standardised ranks, which neither a unit nor a stray value moves."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    if len(values) - counts.max(initial=0) < FEWEST:
-        return np.zeros(len(values))
-    ranks = (np.cumsum(counts) - counts / 2)[places]
-    return np.asarray((ranks - ranks.mean()) / ranks.std())
+    known, standard = ~np.isnan(values), np.zeros(len(values))
+    _, places, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+    if len(places) - counts.max(initial=0) >= FEWEST:
+        ranks = (np.cumsum(counts) - counts / 2)[places]
+        standard[known] = (ranks - ranks.mean()) / ranks.std()
+    return standard

@@ -1,6 +1,9 @@
 """Numbers as a paper prints them."""
 
-from math import floor, isfinite, log10
+from math import isfinite
+
+from wardfed_client.algorithms.round_numbers import round_step as round_step
+from wardfed_client.settings.sections import Data
 
 NONE = "–"
 
@@ -27,10 +30,12 @@ def number(value: float, digits: int = 3) -> str:
     return text.removesuffix(".").replace("-", "−")
 
 
-def round_step(least: float) -> float:
-    """The first of 1, 2 and 5 times a power of ten that is no smaller."""
-    unit = 10.0 ** floor(log10(least))
-    return next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= least)
+def whole(count: float) -> str:
+    return f"{count:,.0f}" if isfinite(count) else NONE
+
+
+def level_name(data: Data, column: str, level: str) -> str:
+    return f"{data.title(column)}={data.level_title(column, level)}"
 
 
 def with_interval(value: float, low: float, high: float, neutral: float) -> str:

@@ -1,0 +1,68 @@
+"""A regression against another of the plan, which the settings have found to be nested in it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from wardfed_client.models.regression import inference
+from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.program import Outcome
+from wardfed_client.settings.syntax import written_name
+from wardfed_common.config import toml_text
+
+
+@dataclass(frozen=True)
+class Comparison:
+    note: str
+    tests: list[Test] = field(default_factory=list)
+
+
+def comparison(
+    large: Estimates, small: Estimates | None, name: str, outcome: Outcome
+) -> Comparison:
+    """`name` is the smaller one's, which is None if it failed."""
+    if small is None:
+        return Comparison(f"There is no test against {name}, as that has no result.")
+    if obstacle := _obstacle(small, large, outcome):
+        return Comparison(f"There is no test against {name}: {obstacle}.")
+    df, design = large.parameters - small.parameters, large.design
+    ratio = max(0.0, 2 * (large.log_likelihood - small.log_likelihood))
+    tests = [Test(f"likelihood ratio against {name}", ratio, df)]
+    if design.family.has_dispersion:
+        spare = inference.spare_rows(design)
+        tests.append(
+            Test(f"F against {name}", np.expm1(ratio / design.rows) * spare / df, df, spare)
+        )
+    note = f"The test against {name} is on the same patients."
+    if design.is_sandwich or design.is_clustered:
+        note += (
+            " A likelihood ratio takes rows to be independent, with the model's own variance, "
+            "which these standard errors do not. Where the two disagree, trust the Wald tests."
+        )
+        shared = {frozenset(term.factors) for term in small.design.terms}
+        extra = [k for k, term in enumerate(design.terms) if frozenset(term.factors) not in shared]
+        if len(extra) * design.family.outputs == df:
+            tests.append(large.wald(f"Wald against {name}", extra))
+    return Comparison(note, tests)
+
+
+def _obstacle(small: Estimates, large: Estimates, outcome: Outcome) -> str:
+    a, b = small.design.spec, large.design.spec
+    if not _same_patients(small, large):
+        further = b.data.behind(b.columns) - a.data.behind(a.columns)
+        tests = [f"!is.na({written_name(column)})" for column in b.data.used if column in further]
+        keep = " & ".join([f"({b.keep})"] * bool(b.keep) + tests)
+        remedy = f"keep = {toml_text(keep)}" if keep else "no keep"
+        return f"they did not use the same patients. Give {a.name} {remedy}"
+    if not a.splines.items() <= b.splines.items():
+        return "their splines have different knots. Say in both formulas where the knots are"
+    if small.sums is None or large.sums is None:
+        return "the study ended before both were evaluated"
+    return "" if small.converged(outcome) and large.converged(outcome) else "one did not converge"
+
+
+def _same_patients(small: Estimates, large: Estimates) -> bool:
+    """Other patients would not give the same count, the same levels and the same moments."""
+    ours, theirs = small.design.latest, large.design.latest
+    shared = (n for n in ours.keys() & theirs.keys() if n.startswith(("rows", "levels", "moments")))
+    return all(np.allclose(ours[name], theirs[name], 1e-12, 0) for name in shared)

@@ -125,7 +125,7 @@ def finished(schedule: Schedule, last: Request, converged: bool) -> Schedule:
 def ended(schedule: Schedule, members: Sequence[Member], cause: str, *, failed: bool) -> Schedule:
     """Ends the study early. `members` are those left to hear of it."""
     state = _requesting(schedule, FINISH, members)
-    failed = failed or not any(total.layout.step == TRAIN for total in schedule.request.totals)
+    failed = failed or not any(total.state for total in schedule.request.totals)
     state.request.ending.CopyFrom(Ending(failed=failed, cause=cause, rounds=schedule.request.after))
     state.request.ending.hospitals.extend([] if failed else _trained(schedule))
     return _with_totals(state, [] if failed else _totals(schedule))

@@ -49,4 +49,4 @@ def upgraded(arrays: Arrays, study: Study) -> State:
             for place, (vector, start, end) in enumerate(stages, 1)
             if rounds >= start
         }
-    return State(census, since, progress=progress, begun=[*progress])
+    return State(census, since, progress=progress, begun=dict.fromkeys(progress, 0))

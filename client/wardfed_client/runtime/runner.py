@@ -112,9 +112,12 @@ def _settled(state: State, key: str, step: Rounds, request: Request) -> State:
     if key not in state.begun:
         before = state.progress.get(key, Progress())
         started = replace(step.method.start(before), history=before.history)
-        state = replace(state, progress={**state.progress, key: started}, begun=[*state.begun, key])
+        begun = {**state.begun, key: state.exchange}
+        state = replace(state, progress={**state.progress, key: started}, begun=begun)
     progress = state.progress[key]
-    agrees, has_rounds = 0 < request.stop_below >= progress.distance, request.step == TRAIN
+    # The server counts two whole rounds, and cannot know whether both were of this run.
+    agrees = state.exchange >= state.begun[key] + 2 and 0 < request.stop_below >= progress.distance
+    has_rounds = request.step == TRAIN
     is_void = progress.repeat or (request.step == FINISH and not len(progress.history))
     if is_void or (has_rounds and not agrees and not progress.is_done):
         return state

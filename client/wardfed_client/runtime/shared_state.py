@@ -37,8 +37,8 @@ class State:
     """Why some rounds could not go on."""
     progress: Mapping[str, Progress] = field(default_factory=dict)
     """Of all rounds, from before the last set-up too."""
-    begun: Sequence[str] = ()
-    """The rounds whose method has started since then."""
+    begun: Mapping[str, int] = field(default_factory=dict)
+    """The rounds whose method has started since then, with the exchange after which it did."""
     converged: bool = True
     """False once any of them has run out of rounds."""
     shapes: Mapping[str, tuple[Sequence[int], int]] = field(default_factory=dict)

@@ -179,6 +179,25 @@ def test_held_candidates_and_a_late_join_leave_every_branch_exact(study_of):
     assert len(held) > 3 and not any(total.needs_all for total in held)
 
 
+def test_later_rounds_do_not_count_the_earlier_ones_towards_agreement(study_of):
+    """After a drop they go on from their old centre, and their first step is short."""
+
+    def two(cohort, census):
+        days = cohort.rows.columns["days"]
+        yield from mean_of(cohort, census, np.sqrt(days))
+        mean = yield from mean_of(cohort, census, days)
+        yield Sum(lambda: 1, is_last=True)
+        return Result({"mean": mean}, lambda *_: None)
+
+    frames = stays([40, 30, 50, 45])
+    training = STEPS | {"tolerance": 1e-2, "penalty": 3.0}
+    last = study_of(frames, two, "calm", training=training).run_to_the_end()["exchanges"]
+    world = study_of(frames, two, training=training, waiting={"drop_after": 500.0})
+    world.is_away = lambda name, request, _: name == "h3" and request.exchange > last - 2
+    mean = world.run_to_the_end()["metrics"]["mean"]
+    assert mean == pytest.approx(pooled(frames, ["h3"]).mean(), abs=0.05)
+
+
 def test_a_study_that_ends_early_gives_what_it_has_or_says_that_it_has_nothing(study_of):
     frames = stays([40, 30, 50])
 

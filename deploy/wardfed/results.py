@@ -13,8 +13,6 @@ from wardfed_client.results.spreadsheet import from_csv
 from wardfed_common.errors import WardfedError
 from wardfed_deploy.outputs import description_of
 
-_TEXT = {"term", "outcome", "column", "level", "group"}  # even where they look like numbers
-
 
 class _Absent(WardfedError, AttributeError):
     """Also the error that `hasattr` and notebooks expect."""
@@ -98,6 +96,15 @@ def load_results(folder: Path | str) -> Results:
 def _contents(folder: Path) -> tuple[Path, dict[str, pl.DataFrame], str | None]:
     files, failure = sorted(folder.glob("*.csv")), folder / "failure.txt"
     tables = {
-        file.stem: from_csv(file.read_bytes(), _TEXT) for file in files if file.stem.isidentifier()
+        file.stem: from_csv(file.read_bytes(), _text_in(file))
+        for file in files
+        if file.stem.isidentifier()
     }
     return folder, tables, failure.read_text("utf-8").strip() if failure.exists() else None
+
+
+def _text_in(file: Path) -> set[str]:
+    """These stay text where they look like numbers. A covariance's other headings are terms."""
+    return (
+        {"term"} if file.stem == "covariance" else {"term", "outcome", "column", "level", "group"}
+    )

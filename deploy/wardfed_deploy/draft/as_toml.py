@@ -1,43 +1,17 @@
 """A draft as TOML, with the comments that a person checking it needs."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from textwrap import wrap
 
 import numpy as np
 
 from wardfed_client.settings.syntax import written_name
 from wardfed_common.config import toml_text
+from wardfed_deploy.draft.analyses import analyses
 from wardfed_deploy.draft.columns import LIKELY_MISSING, Column
-from wardfed_deploy.draft.features import Features, listed_levels
-
-Groups = Mapping[str, Sequence[str]]
-
-
-@dataclass(frozen=True)
-class Draft:
-    kind: str
-    outcome: Column
-    groups: Groups
-    """The outcome's classes with their codes, where codes have been grouped."""
-    unknown: Sequence[str]
-    """The outcome's codes for a value that is not known."""
-    advice: str
-    follow_up: Column | None
-    features: Features
-    left_out: Mapping[str, str]
-    """Columns, each with the reason."""
-    header: Sequence[str] | None
-    """For a file that has none."""
-    questions: Sequence[str]
-    dates: Sequence[Column]
-    analyses: Sequence[Mapping[str, str]]
-    """Empty for a study with one `[model]`."""
-
-    @property
-    def used(self) -> list[Column]:
-        return [self.outcome, *filter(None, [self.follow_up]), *self.features.columns, *self.dates]
+from wardfed_deploy.draft.draft import Draft, Groups
+from wardfed_deploy.draft.features import listed_levels
 
 
 def text_of(draft: Draft) -> str:
@@ -57,7 +31,7 @@ def text_of(draft: Draft) -> str:
         classes = _table(draft.groups) if is_grouped else _levels(outcome, outcome.levels)
         classes += f"  # {first} first"
     coded = {c.name: _levels(c, listed_levels(c, chosen.rows)) for c in chosen.columns if c.levels}
-    if draft.analyses:
+    if draft.is_plan:
         coded = ({outcome.name: classes} if classes else {}) | coded
         numbers = [column for column in draft.used if not column.is_date]
     else:
@@ -71,7 +45,7 @@ def text_of(draft: Draft) -> str:
         lines.append(f"columns = {_list(draft.header)}")
     lines += _missing_lines(draft)
     lines += [line for question in draft.questions for line in _comment(question)]
-    if not draft.analyses:
+    if not draft.is_plan:
         lines.append(
             "# holdout = 0.2  # measures performance on rows that a second fit did not see"
         )
@@ -79,10 +53,10 @@ def text_of(draft: Draft) -> str:
     if coded:
         lines += ["", "[data.categorical]  # the first level is the reference"]
         lines += [f"{toml_text(name)} = {levels}" for name, levels in coded.items()]
-    for table in draft.analyses or [{"kind": draft.kind}]:
-        lines += ["", "[[analysis]]" if draft.analyses else "[model]"]
+    for table in analyses(draft) if draft.is_plan else [{"kind": draft.kind}]:
+        lines += ["", "[[analysis]]" if draft.is_plan else "[model]"]
         for key, value in table.items():
-            lines += _comment(value) if key == "#" else [f"{key} = {toml_text(value)}"]
+            lines += _comment(value) if key.startswith("#") else [f"{key} = {toml_text(value)}"]
     return "\n".join([*lines, ""])
 
 
@@ -120,7 +94,7 @@ def _missing_lines(draft: Draft) -> list[str]:
     listed = _table({"*": anywhere, draft.outcome.name: draft.unknown})
     policy = (
         'missing = "drop"  # incomplete rows are left out, and counted in the report'
-        if codes or listed
+        if draft.has_gaps
         else 'missing = "refuse"  # "drop" leaves incomplete rows out, and counts them'
     )
     return [f"missing_codes = {listed}", policy] if listed else [policy]

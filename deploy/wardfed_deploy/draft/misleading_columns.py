@@ -30,7 +30,7 @@ def doubt(column: Column, label: Column, time: Column | None) -> str:
     is_numbering = column.is_whole and not column.levels
     numbers = column.values[~np.isnan(column.values)]
     if _SITE.fullmatch(column.name):
-        return "looks like a site; model.hospital_intercepts, or + hospital in a formula, allows for it"
+        return "looks like a site; for hospitals, use hospital_intercepts or + hospital"
     if _VISIT.fullmatch(column.name):
         return "looks like a visit, of which a patient may have several"
     is_named = _IDENTIFIER.search(column.name) or patient_place([column.name]) is not None

@@ -17,10 +17,11 @@ from wardfed_common.config import read_settings
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.names import quoted
-from wardfed_deploy.draft.analyses import analyses
-from wardfed_deploy.draft.as_toml import Draft, Groups, text_of
+from wardfed_deploy.draft.analyses import stand_in
+from wardfed_deploy.draft.as_toml import text_of
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
 from wardfed_deploy.draft.dates import with_dates
+from wardfed_deploy.draft.draft import Draft, Groups
 from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features
 from wardfed_deploy.draft.misleading_columns import doubt
 from wardfed_deploy.draft.questions import open_questions
@@ -82,9 +83,8 @@ def draft_study(
     if by in left_out:
         raise WardfedError(f"--by: {by!r} {left_out[str(by)]}")
     questions = [*open_questions(table, outcomes, chosen)]
-    tables = analyses(kind, outcome, follow_up, chosen.columns, by) if plan else []
     about_outcome = kind, outcome, groups, unknown, advice, follow_up
-    draft = Draft(*about_outcome, chosen, left_out, own.columns, questions, dates, tables)
+    draft = Draft(*about_outcome, chosen, left_out, own.columns, questions, dates, plan, by)
     _log_review(draft)
     return text_of(draft)
 
@@ -223,7 +223,7 @@ def _log_review(draft: Draft) -> None:
         )
     for name, reason in draft.left_out.items():
         log.info("left out: %r %s", name, reason)
-    for question in (*draft.questions, *(each["#"] for each in draft.analyses if "#" in each)):
+    for question in filter(None, [*draft.questions, stand_in(draft)]):
         log.warning("%s", question.replace("\n", " "))
     for column in (outcome, *chosen.columns):
         if rare := rare_levels(column, chosen.rows):

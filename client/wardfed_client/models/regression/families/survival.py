@@ -6,30 +6,18 @@ hospitals seal a few sums over all events, and none for any one time.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
 
 from wardfed_client.algorithms.blocks import Blocks, symmetric
 from wardfed_client.algorithms.sweep import sweep, times
+from wardfed_client.models.regression.estimates import Test
 
 GLOBAL = "(global)"
 _ROUNDING = 1e-9  # of a drift's variance, against that before the model's terms were allowed for
 
 
-@dataclass(frozen=True)
-class Drift:
-    term: str
-    statistic: float
-    degrees: int
-
-    @property
-    def p_value(self) -> float:
-        return float(chdtrc(self.degrees, self.statistic))
-
-
-def proportional_hazards(terms: Mapping[str, Sequence[int]], sums: Blocks) -> list[Drift]:
+def proportional_hazards(terms: Mapping[str, Sequence[int]], sums: Blocks) -> list[Test]:
     """Of each term, with the places of its coefficients, and then of all.
 
     A drift that cannot be told from the coefficient itself, as when all events share one time, has
@@ -48,5 +36,5 @@ def proportional_hazards(terms: Mapping[str, Sequence[int]], sums: Blocks) -> li
     for term, places in [*terms.items(), (GLOBAL, range(len(score)))]:
         own, inverse = score[[*places]], sweep(variance[np.ix_(places, places)]).inverse
         if degrees := int(np.count_nonzero(inverse.diagonal())):
-            tests.append(Drift(term, times(own[None], times(inverse, own))[0], degrees))
+            tests.append(Test(term, times(own[None], times(inverse, own))[0], degrees))
     return tests

@@ -57,7 +57,7 @@ def write_results(
     if sums is not None:
         sections.append(_performance(found))
         if design.study.training.weighting == "rows":
-            sections += survival_sections(folder, design.spec.places, sums)
+            sections += survival_sections(folder, design.spec, sums)
     if not design.spec.name or not outcome.converged:
         cause = f"The study ended after {ending.rounds} rounds: {ending.cause}."
         sections.append(Section("Convergence", [cause, *convergence_figures(history)]))

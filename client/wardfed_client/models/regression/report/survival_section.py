@@ -1,15 +1,14 @@
 """The test of proportional hazards: in proportional_hazards.csv, and in the report."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import polars as pl
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.models.regression.families.survival import GLOBAL, proportional_hazards
+from wardfed_client.models.regression.report.files import write_lines
+from wardfed_client.models.regression.specification import Specification
+from wardfed_client.models.regression.terms import written
 from wardfed_client.results.formats import number, p_value
 from wardfed_client.results.page import Section, Table
-from wardfed_client.results.spreadsheet import as_csv
 
 _NOTE = (
     "Grambsch and Therneau's score test against time itself, as R's cox.zph(transform = "
@@ -19,17 +18,17 @@ _NOTE = (
 )
 
 
-def survival_sections(
-    folder: Path, terms: Mapping[str, Sequence[int]], sums: Blocks
-) -> list[Section]:
-    """Also writes the file. `terms` have the places of their coefficients."""
-    if "hessians by time" not in sums or not (tests := proportional_hazards(terms, sums)):
+def survival_sections(folder: Path, spec: Specification, sums: Blocks) -> list[Section]:
+    """Also writes the file."""
+    if "hessians by time" not in sums or not (tests := proportional_hazards(spec.places, sums)):
         return []
-    rows = [(test.term, test.statistic, test.degrees, test.p_value) for test in tests]
-    frame = pl.DataFrame(rows, ["term", "statistic", "df", "p_value"], orient="row")
-    (folder / "proportional_hazards.csv").write_text(as_csv(frame), "utf-8")
     lines = [
-        ["All terms together" if term == GLOBAL else term, number(statistic), str(df), p_value(p)]
-        for term, statistic, df, p in rows
+        {"term": test.term, "statistic": test.statistic, "df": test.df, "p_value": test.p_value}
+        for test in tests
     ]
-    return [Section("Proportional hazards", [Table(["Term", "χ²", "df", "p"], lines, _NOTE)])]
+    write_lines(folder / "proportional_hazards.csv", lines)
+    titles = {written(term): written(term, spec.data.title) for term in spec.formula.terms}
+    titles[GLOBAL] = "All terms together"
+    rows = [[titles[t.term], number(t.statistic), str(t.df), p_value(t.p_value)] for t in tests]
+    table = Table(["Proportional hazards", "χ²", "df", "p"], rows, _NOTE)
+    return [Section("Proportional hazards", [table])]

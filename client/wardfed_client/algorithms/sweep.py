@@ -25,7 +25,7 @@ class Swept:
 
 def sweep(matrix: Vector) -> Swept:
     a = matrix.copy()
-    floor = max(_SMALLEST_PIVOT * a.diagonal().max(), _NO_CURVATURE)
+    floor = max(_SMALLEST_PIVOT * a.diagonal().max(initial=0), _NO_CURVATURE)
     swept = np.zeros(len(a), dtype=bool)
     flat = None
     for k in range(len(a)):

@@ -46,8 +46,10 @@ def write_model(
 ) -> None:
     original = in_original_units(design, centre, design.has_intercept)
     weight = original[:, design.has_intercept :]
-    tensors = {"weight": weight, "bias": original[:, 0]}
-    if not design.has_intercept:  # the average patient has the overall rate, or a hazard ratio of 1
+    tensors = {"weight": weight}
+    if design.has_intercept:
+        tensors["bias"] = original[:, 0]
+    else:  # the average patient has the overall rate, or a hazard ratio of 1
         overall = design.null_intercepts() + design.scaling.label_mean
         tensors["bias"] = overall - times(weight, np.array(design.scaling.mean))
     hospitals: list[str] = []

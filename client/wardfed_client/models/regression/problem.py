@@ -125,7 +125,10 @@ def solved(
         check()
         return pack_evenly(problem.evaluation(progress, is_scored))
 
-    progress = yield Rounds(_Checked(problem.method, check), MEANS if by_gradient else PRODUCTS)
+    # With `y ~ hospital` there is no shared coefficient to agree on.
+    progress = Progress(notes={"inverse": np.zeros(0)}, distance=0.0, is_done=True)
+    if design.shared_terms:
+        progress = yield Rounds(_Checked(problem.method, check), MEANS if by_gradient else PRODUCTS)
     total, sums = (yield from unless_ended(Sum(evaluation))), None
     if total is not None:
         nobody = Problem(design, "", spec.no_rows, held[:0])

@@ -51,11 +51,9 @@ def write_coefficients(
 def write_inference(folder: Path, found: Estimates, tests: Sequence[Test], converged: bool) -> None:
     design = found.design
     write_coefficients(folder, design, found.coefficients, converged)
-    lines = [
-        {"term": test.term, "statistic": test.statistic, "df": test.df, "p_value": test.p_value}
-        for test in tests
-    ]
-    write_lines(folder / "tests.csv", lines)
+    lines = [(test.term, test.statistic, test.df, test.p_value) for test in tests]
+    frame = pl.DataFrame(lines, ["term", "statistic", "df", "p_value"], orient="row")
+    (folder / "tests.csv").write_text(as_csv(frame.fill_nan(None)), "utf-8")
     fit = {
         "rows": design.rows,
         "patients": design.patients,
@@ -70,7 +68,7 @@ def write_inference(folder: Path, found: Estimates, tests: Sequence[Test], conve
     names = [f"{row.outcome}: " * several + row.term for row in shared]
     # The headings are users' text too, and one of them may be "term".
     header = pl.DataFrame([["term", *names]], orient="row")
-    body = pl.DataFrame(found.covariance).fill_nan(None).insert_column(0, pl.Series("term", names))
+    body = pl.DataFrame([names, *found.covariance], orient="col").fill_nan(None)
     text = "".join(as_csv(part).partition("\n")[2] for part in (header, body))
     (folder / "covariance.csv").write_text(text, "utf-8")
 

@@ -33,7 +33,7 @@ def subgroup_section(
             cause = each if isinstance(each, str) else "their model did not converge"
             failures.append(f"There are no subgroups by {design.data.title(column)}: {cause}.")
         else:
-            fits.append((each, _sizes(each, counts)))
+            fits.append((each, _sizes(each, counts.among(design.rows, design.spec.keep))))
     if not fits:
         return Section("Subgroups", failures), failures
     write_lines(folder / "subgroups.csv", [line for fit in fits for line in _lines(*fit)])
@@ -64,8 +64,8 @@ def _sizes(each: Subgroups, counts: ShownCounts) -> Sequence[int | None]:
     design, column = each.found.design, each.column
     sizes = [round(size) for size in level_counts(design.latest, column)]
     pairs = zip(design.spec.levels[column], sizes, strict=True)
-    is_safe = all(counts.may_show({column: level}, size) for level, size in pairs)
-    return sizes if is_safe else [None] * len(sizes)
+    is_safe = counts.may_show_all(({column: level}, size) for level, size in pairs)
+    return sizes if is_safe and min(sizes) >= design.smallest_rows else [None] * len(sizes)
 
 
 def _lines(each: Subgroups, sizes: Sequence[int | None]) -> list[Line]:

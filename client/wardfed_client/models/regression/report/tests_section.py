@@ -27,7 +27,7 @@ def tests_section(found: Estimates, tests: Sequence[Test], comparison: str) -> S
         note += " To test the hospitals' intercepts, compare with an analysis that lacks them."
     note = " ".join(filter(None, [note, without_covariance(design), comparison]))
     table = Table(["Test", "Statistic", "df", "p"], [*map(line, tests)], note)
-    return Section("Tests", [table, *_fit(found)])
+    return Section("Tests", [*[table] * bool(tests), *_fit(found)])
 
 
 def without_covariance(design: Design) -> str:

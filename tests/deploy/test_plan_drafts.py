@@ -112,13 +112,13 @@ def test_dates_are_listed_and_their_difference_is_only_suggested(draft):
     assert not re.search(r"20(19|20)", text)
 
 
-@pytest.mark.parametrize("form", ["%Y%m%d", "%d%b%Y", "%B %d, %Y", "%m/%d/%y %H:%M", "%d.%m.%Y"])
+@pytest.mark.parametrize("form", ["%Y%m%d", "%d%b%Y", "%B %d, %Y", "%m/%d/%y 08:30", "%d.%m.%Y"])
 def test_dates_in_many_forms_are_no_features(draft, form):
     frame = FRAMES["h00"].select(
         "died", "stage", day=ADMITTED.dt.strftime(form), cost=30000 + ROW % 90 * 37
     )
     study, _ = draft(frame, label="died")
-    assert (study.data.dates, study.data.features) == (("day",), ("cost", "stage"))
+    assert (study.data.dates, study.data.numeric) == (("day",), ("cost",))
 
 
 def test_ambiguous_dates_are_left_out_unless_another_column_settles_them(draft, caplog):

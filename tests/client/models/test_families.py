@@ -7,6 +7,7 @@ import pytest
 from table_studies import OUTCOMES, patient_study, patients, run_study
 from wardfed_client.models.regression.families import FAMILIES, family_of
 from wardfed_client.models.regression.families.family import Sample
+from wardfed_client.models.regression.specification import of_model
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.settings.kinds import TABLE_KINDS
 from wardfed_client.settings.sections import Model
@@ -15,7 +16,7 @@ from wardfed_common.errors import WardfedError
 
 def test_an_unknown_family_is_an_error():
     with pytest.raises(WardfedError, match=r"one of linear, .*, not 'probit'"):
-        family_of(patient_study().data, Model(kind="probit"))
+        family_of(of_model(patient_study().data, Model(kind="probit")))
 
 
 def test_the_settings_and_these_tests_know_every_family():
@@ -25,9 +26,9 @@ def test_the_settings_and_these_tests_know_every_family():
 @pytest.mark.parametrize("outcome", OUTCOMES)
 def test_derivatives_are_those_of_the_loss(outcome):
     study, draws = patient_study(outcome), np.random.default_rng(0)
-    family = family_of(study.data, study.model)
+    family = family_of(of_model(study.data, study.model))
     y = draws.integers(0, len(family.classes) or 5, 40).astype(float)
-    sample = Sample(draws.normal(size=(40, 3)), y, np.repeat([5.0, 3.0, 2.0, 0.5], 10))
+    sample = Sample(draws.normal(size=(40, 3)), y, np.repeat([5.0, 3.0, 2.0, 0.5], 10), offset=y / 9)
     here = draws.normal(0, 0.3, 3 * family.outputs)
     at, steps = family.derivatives(sample, here), 1e-6 * np.eye(len(here))
     pairs = [(family.slope(sample, here + h), family.slope(sample, here - h)) for h in steps]

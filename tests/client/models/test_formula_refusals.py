@@ -37,7 +37,7 @@ def test_a_term_that_rests_on_a_few_patients_is_refused_before_any_sum_of_it(tmp
     age, dose = rows.sort("age")["age", "dose"].row(-1)
     oldest = f"dose * (age == {age})"
     terms = {
-        "steep": "exp(2 * age - 150)",
+        "steep": "exp(age - 75)",
         "alone": f"I({oldest})",
         "raised": f"I(1000.5 + {oldest})",
         "tail": f"rcs(age, 50, 60, {age - 0.1}, 110, 120)",

@@ -25,7 +25,9 @@ from wardfed_common.errors import StudyError
 
 Computed = Mapping[str, Callable[[Columns], Vector]]
 
-_POWERS = np.ldexp(1.0, np.arange(-60, 36))  # below them a value is 0, and above them too large
+REMEDY = "take it out of the formula, or use a logarithm, wider bands or knots nearer the middle"
+
+_POWERS = np.ldexp(1.0, np.arange(-81, 36))  # a smaller value is sealed as 0; a larger overflows
 _LEAST_COVER = 0.04  # the others' Σt², against the mean t² of the few: 1% of four patients' sum
 
 
@@ -79,8 +81,7 @@ def check(terms: Computed, total: Blocks, smallest_count: int) -> None:
             raise StudyError(f"{name} is too large to be summed: divide it, or take its logarithm")
         if rests_on_few(total[key(name)], smallest_count):
             raise StudyError(
-                f"{name} rests on a few patients, and the fit would expose their records: take it "
-                "out of the formula, or use a logarithm, wider bands or knots nearer the middle"
+                f"{name} rests on a few patients, and the fit would expose their records: {REMEDY}"
             )
 
 

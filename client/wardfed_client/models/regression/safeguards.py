@@ -116,21 +116,22 @@ def objections(total: Blocks, own: Blocks, spec: Specification) -> dict[str, boo
             count < hiding_rows(spec) or (spec.holdout and min(held, count - held) < FEWEST_ROWS)
         )
     }
-    lone = {
-        name: patients == 1
+    lone = [
+        (name, patients == 1, _GROUP_OR_KEEP)
         for each in groupings(spec)
         for name, patients in zip(each.names, patient_counts(others, each.key)[0], strict=True)
-    }
+    ]
     for column in spec.numeric:
-        lone[f"an unusual {column}"] = 1 in patient_counts(others, f"unusual {column}")[0]
+        is_lone = 1 in patient_counts(others, f"unusual {column}")[0]
+        lone.append((f"an unusual {column}", is_lone, "take it out of the model"))
     for name in magnitudes.computed(spec):
-        lone[f"a large {name}"] = magnitudes.rests_on_few(others[magnitudes.key(name)], 2)
-    for group, is_lone in lone.items():
-        found[
-            f"outside one hospital too few patients have {group}, and the fit would show it their "
-            f"records: {_GROUP_OR_KEEP if '=' in group else 'take it out of the model'}"
-        ] = is_lone and least > 1
-    return found
+        is_lone = magnitudes.rests_on_few(others[magnitudes.key(name)], 2)
+        lone.append((f"a large {name}", is_lone, magnitudes.REMEDY))
+    return found | {
+        f"outside one hospital too few patients have {group}, and the fit would show it their "
+        f"records: {remedy}": is_lone and least > 1
+        for group, is_lone, remedy in lone
+    }
 
 
 def check_holdout(first: Blocks, latest: Blocks, spec: Specification) -> None:

@@ -47,14 +47,13 @@ class Specification:
 
     @cached_property
     def summed(self) -> tuple[str, ...]:
-        """The columns that the set-up sum describes. Nothing is summed by stratum."""
-        formula = self.formula
-        named = self.label, formula.start, formula.time, self.exposure, formula.offset
+        """The columns that the set-up sum describes. Strata and times of entry need no sum."""
+        named = self.label, self.formula.time, self.exposure, self.formula.offset
         return (*dict.fromkeys([*filter(None, named), *self.features]),)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (*dict.fromkeys([*self.summed, *self.formula.strata]),)
+        return (*dict.fromkeys([*self.summed, *self.formula.columns]),)
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -35,4 +35,4 @@ def bend(x: Vector, knots: Sequence[float], index: int) -> Vector:
 def stretches(knots: Sequence[float]) -> list[tuple[float, float]]:
     """The shortest ones outside which some spline is zero, so that its sums leave others out."""
     ends = [-inf, -inf, *knots, inf, inf]
-    return [*zip(ends, ends[4:], strict=False)]
+    return [pair for pair in zip(ends, ends[4:], strict=False) if pair != (-inf, inf)]

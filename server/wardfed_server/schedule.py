@@ -7,6 +7,7 @@ A change of members or rows leads back to set-up, and so does a new edition of a
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -66,7 +67,7 @@ def begin(study: Agreement, key_id: str) -> Schedule:
 
 
 def with_left(schedule: Schedule, left: Iterable[str]) -> Schedule:
-    state = _copy(schedule)
+    state = deepcopy(schedule.state)
     state.left[:] = sorted(left)
     return Schedule(state, schedule.totals)
 
@@ -115,7 +116,7 @@ def finished(schedule: Schedule, last: Request, converged: bool) -> Schedule:
     cause = "the hospitals agree to within the tolerance" if rounds else "it has made all its sums"
     cause = cause if converged else "it ran all its rounds"
     # A model that has converged is its members' own fit, and keeps nothing of anyone else.
-    hospitals = _latest(schedule) if converged else _trained(schedule)
+    hospitals = _hospitals(schedule.request.totals[-1]) if converged else _trained(schedule)
     ending = Ending(converged=converged, cause=cause, rounds=rounds, hospitals=hospitals)
     state.request.ending.CopyFrom(ending)
     return Schedule(state, schedule.totals)
@@ -130,24 +131,19 @@ def ended(schedule: Schedule, members: Sequence[Member], cause: str, *, failed: 
     return _with_totals(state, [] if failed else _totals(schedule))
 
 
-def _latest(schedule: Schedule) -> list[str]:
-    return sorted(each.hospital for each in schedule.request.totals[0].contributions)
+def _hospitals(total: Sum) -> list[str]:
+    return sorted(each.hospital for each in total.contributions)
 
 
 def _trained(schedule: Schedule) -> list[str]:
-    return sorted({*_latest(schedule), *schedule.state.last_fresh, *schedule.state.trained})
-
-
-def _copy(schedule: Schedule) -> ServerState:
-    state = ServerState()
-    state.CopyFrom(schedule.state)
-    return state
+    state = schedule.state
+    return sorted({*_hospitals(state.request.totals[0]), *state.last_fresh, *state.trained})
 
 
 def _requesting(
     schedule: Schedule, step: "Step.ValueType", members: Sequence[Member] | None = None
 ) -> ServerState:
-    state = _copy(schedule)
+    state = deepcopy(schedule.state)
     state.request.exchange += 1
     state.request.step = step
     if members is not None:

@@ -13,7 +13,7 @@ from table_studies import cohort_of, patient_study, patients, study_of, write_ta
 from wardfed_client.contract import Site
 from wardfed_client.data.examples import pictures, reading
 from wardfed_client.models.kinds import read_cohort
-from wardfed_client.models.regression import cohort
+from wardfed_client.models.regression import analysis
 from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
 from wardfed_common.link import listener
@@ -102,9 +102,9 @@ def test_a_table(tmp_path, monkeypatch):
         sparse.truncate((4 << 30) + 1)
     with pytest.raises(WardfedError, match="4 GiB"):
         cohort_of(study, tmp_path / "huge.csv")
-    monkeypatch.setattr(cohort, "MOST_CELLS", 100)
+    monkeypatch.setattr(analysis, "MOST_CELLS", 100)
     with pytest.raises(WardfedError, match="rows times terms"):
-        cohort_of(study, write_tables(tmp_path, patients())["h00"])
+        cohort_of(study, write_tables(tmp_path, patients())["h00"]).statistics()
 
 
 def test_a_networks_classes_examples_and_pictures(tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_a_draft_leaves_out_no_patient_for_a_rare_level(draft, tmp_path):
     study, _ = draft(frame)
     assert (study.data.features, study.data.keep) == (("age", "sex", "stage", "ecg"), ())
     frames = {"a": frame, "b": frame[::2].with_columns(ecg=pl.int_range(ROWS // 2) % 3)}
-    assert run_study(tmp_path / "run", frames, study).problems["a"].design.rows == 1.5 * ROWS
+    assert run_study(tmp_path / "run", frames, study).metrics["evaluated_rows"] == 1.5 * ROWS
 
 
 def test_a_rare_word_is_named_only_in_the_log(draft, caplog):

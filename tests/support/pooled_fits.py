@@ -46,6 +46,7 @@ def fitted(rows, study):
         return sm.OLS(y, x).fit(**errors)
     if model.kind == "poisson":
         exposure = rows[data.exposure] if data.exposure else None
+        errors = errors if model.standard_errors else {"cov_type": "HC0"}
         return sm.GLM(y, x, sm.families.Poisson(), exposure=exposure).fit(tol=1e-12, **errors)
     if len(data.classes) == 2:
         return sm.GLM(y, x, sm.families.Binomial()).fit(tol=1e-12, **errors)
@@ -68,6 +69,7 @@ def gaps(coefficients, rows, study):
     assert study.model.hospital_intercepts or len(keys) == estimates.size
     apart = coefficients["estimate"].to_numpy() - [estimates[key] for key in keys]
     errors_apart = coefficients["std_error"].to_numpy() - [errors[key] for key in keys]
-    if study.model.standard_errors == "clustered":  # hospital intercepts keep the model's errors
+    # Hospital intercepts have no robust or clustered errors.
+    if study.model.standard_errors == "clustered" or getattr(fit, "cov_type", "") == "HC0":
         errors_apart = errors_apart[~coefficients["term"].str.contains("intercept of").to_numpy()]
     return np.abs(apart).max(), np.abs(errors_apart).max()

@@ -10,7 +10,10 @@ import numpy as np
 import polars as pl
 
 from wardfed_client.contract import Site
+from wardfed_client.models.analysis import Cases
 from wardfed_client.models.kinds import read_cohort
+from wardfed_client.models.regression.analysis import model_analysis
+from wardfed_client.models.regression.problem import holdout_of
 from wardfed_client.program import Outcome, Rounds, Sum
 from wardfed_client.runtime.runner import Runner, _split, after_set_up, joined
 from wardfed_client.runtime.shared_state import State
@@ -72,6 +75,12 @@ def study_of(data, model, **rest):
 
 def cohort_of(study, file, name="a", columns=None):
     return read_cohort(Site(name, study, Path("study.toml"), file, columns))
+
+
+def held_out(cohort):
+    """A `[model]`'s holdout, before any rare level is taken out of it."""
+    spec = model_analysis(cohort.site).spec
+    return holdout_of(cohort.site, spec, Cases(cohort.rows, cohort.keys))
 
 
 def total_of(parts):

@@ -28,7 +28,9 @@ def test_derivatives_are_those_of_the_loss(outcome):
     study, draws = patient_study(outcome), np.random.default_rng(0)
     family = family_of(of_model(study.data, study.model))
     y = draws.integers(0, len(family.classes) or 5, 40).astype(float)
-    sample = Sample(draws.normal(size=(40, 3)), y, np.repeat([5.0, 3.0, 2.0, 0.5], 10), offset=y / 9)
+    sample = Sample(
+        draws.normal(size=(40, 3)), y, np.repeat([5.0, 3.0, 2.0, 0.5], 10), offset=y / 9
+    )
     here = draws.normal(0, 0.3, 3 * family.outputs)
     at, steps = family.derivatives(sample, here), 1e-6 * np.eye(len(here))
     pairs = [(family.slope(sample, here + h), family.slope(sample, here - h)) for h in steps]

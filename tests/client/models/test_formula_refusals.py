@@ -80,7 +80,9 @@ def test_a_hospitals_objection_fails_one_analysis_before_its_products_are_sealed
 
 
 def test_no_comparison_across_different_patients_and_its_advice_works(tmp_path):
-    frames = {n: f.with_columns(dose=pl.when(ROW % 4 > 0).then("dose")) for n, f in patients().items()}
+    frames = {
+        n: f.with_columns(dose=pl.when(ROW % 4 > 0).then("dose")) for n, f in patients().items()
+    }
     plan = [
         linear("all", "age"),
         linear("same", "age", keep="!is.na(dose)"),
@@ -135,7 +137,10 @@ def test_each_analysis_judges_its_own_convergence(tmp_path):
     slow = {"name": "slow", "kind": "logistic", "formula": "ill ~ age + dose"}
     study = plan_of(data, linear("fast", "age"), slow, training={"rounds": 3})
     run = run_study(tmp_path, patients(), study)
-    assert [run.table(name, "fit")["converged"].item() for name in ("fast", "slow")] == [True, False]
+    assert [run.table(name, "fit")["converged"].item() for name in ("fast", "slow")] == [
+        True,
+        False,
+    ]
     assert run.page.count("Not converged") == 1
 
 
@@ -144,7 +149,9 @@ def test_subgroups_need_a_plain_first_term(tmp_path):
         run_study(tmp_path, patients(), plan_of(DATA, linear("m", "rcs(age)", subgroups=["sex"])))
 
 
-@pytest.mark.parametrize(("outcome", "model"), [("cox", {}), ("linear", {"hospital_intercepts": 1})])
+@pytest.mark.parametrize(
+    ("outcome", "model"), [("cox", {}), ("linear", {"hospital_intercepts": 1})]
+)
 @pytest.mark.parametrize("column", ["dose", "stage=I"])
 def test_no_penalty_makes_up_the_effect_of_a_hospitals_own_column(tmp_path, outcome, model, column):
     def constant(place):
@@ -161,7 +168,9 @@ def test_no_penalty_makes_up_the_effect_of_a_hospitals_own_column(tmp_path, outc
 def test_overdispersed_visits(tmp_path):
     """m = glm(visits ~ chronic + school + health + gender + insurance + afam + married, poisson)"""
     table = pl.read_csv(shared("data/r-tables/nmes.csv"))
-    frames = {region: rows for (region,), rows in table.partition_by("region", as_dict=True).items()}
+    frames = {
+        region: rows for (region,), rows in table.partition_by("region", as_dict=True).items()
+    }
     levels = {"health": ["average", "excellent", "poor"], "gender": ["female", "male"]}
     levels |= dict.fromkeys(["insurance", "afam", "married"], ("no", "yes"))
     data = {"label": "visits", "numeric": ["chronic", "school"], "categorical": levels}

@@ -80,7 +80,9 @@ def test_a_spline_beside_a_logarithm(run):
     """
     table = run.table("spline", "coefficients")
     assert table["term"][1:6].to_list() == ["sex=M", "age", "age'", "age''", "log(dose)"]
-    close(table["estimate"][:6], [1.807145, 0.5677722, -0.0406634, 0.2581718, -0.7911214, -0.454227])
+    close(
+        table["estimate"][:6], [1.807145, 0.5677722, -0.0406634, 0.2581718, -0.7911214, -0.454227]
+    )
     close(table["std_error"][:5], [2.009608, 0.2430234, 0.03765885, 0.1459088, 0.4931181])
     tests = {
         SPLINE: [8.18082, 3, 0.0424188],
@@ -171,7 +173,9 @@ def test_effects_within_subgroups(run):
     assert table["level", "n"].rows() == [("I", 99), ("II", 101), ("III", 100)]
     close(table["estimate"], [-0.04130517, 0.93817720, 0.92214335])
     close(table["std_error"], [0.40658835, 0.41293324, 0.42637242])
-    close(table["interaction_statistic", "interaction_df", "p_interaction"][0], [3.72457, 2, 0.155318])
+    close(
+        table["interaction_statistic", "interaction_df", "p_interaction"][0], [3.72457, 2, 0.155318]
+    )
     shown = tables_in(run.page)["Subgroup"]
     assert shown["Stage"][-1] == "0.155"
     assert shown["\u2003early"][:2] == ["99", "0.960 (0.432 to 2.13)"]

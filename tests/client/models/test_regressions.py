@@ -117,7 +117,7 @@ def heavy_tailed_counts():
 def test_a_step_that_overshoots_is_taken_back(tmp_path):
     frames, study = heavy_tailed_counts()
     run = run_study(tmp_path, frames, study)
-    assert np.diff(run.outcome.history[:, 1]).max() > 0
+    assert np.diff(run.progress.history[:, 1]).max() > 0
     assert_pooled(run, frames, study)
 
 
@@ -181,7 +181,7 @@ ILL, STAGE_3 = pl.col("ill"), pl.col("stage") == "III"
         ("cox", changed(died=pl.col("died") * ~STAGE_3), "separation: stage=III can"),
         ("linear", changed(dose=pl.col("age") * 12 + 3), "collinear columns: age, dose\\."),
         ("logistic", changed(dose=STAGE_3 * 2), "collinear columns: dose, stage=III\\."),
-        ("cox", changed(dose=pl.col("age").mean()), "collinear columns: dose\\..*within hospitals"),
+        ("cox", changed(dose=pl.col("age").mean()), "dose is constant within each hospital"),
         ("linear", changed(dose=0.1), "dose is constant"),
         ("linear", changed(pl.col("stage").replace("II", "I")), "no complete row has stage=II:"),
         ("logistic", changed(ill=pl.lit("no")), "no complete row has ill=yes"),

@@ -5,7 +5,15 @@ import polars as pl
 import pytest
 
 from harness import shared
-from table_studies import cohort_of, patient_study, patients, run_study, study_of, write_tables
+from table_studies import (
+    cohort_of,
+    held_out,
+    patient_study,
+    patients,
+    run_study,
+    study_of,
+    write_tables,
+)
 from wardfed_client.privacy import row_record
 from wardfed_common.errors import StudyError, WardfedError
 
@@ -68,8 +76,9 @@ def test_a_level_of_many_rows_and_few_patients_is_refused(tmp_path):
 def test_a_holdout_keeps_patients_whole(tmp_path):
     file = write_tables(tmp_path, visits())["h00"]
     cohort = cohort_of(patient_study(data={"holdout": 0.3}), file)
-    assert 0.15 < cohort.held.mean() < 0.45
-    assert not set(cohort.patients[cohort.held]) & set(cohort.patients[~cohort.held])
+    held = held_out(cohort)
+    assert 0.15 < held.mean() < 0.45
+    assert not set(cohort.patients[held]) & set(cohort.patients[~held])
 
 
 def test_a_change_of_many_rows_of_one_patient_hides_nobody(tmp_path):

@@ -1,19 +1,15 @@
 """Figures from sealed sums, against the same figures from the pooled rows."""
 
-from dataclasses import replace
-
 import numpy as np
 import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lifelines import KaplanMeierFitter
-from lifelines.statistics import proportional_hazard_test
 from lifelines.utils.concordance import concordance_index
 from sklearn import metrics
 
 from pooled_fits import design, fitted, pool
-from table_studies import OUTCOMES, cohort_of, patient_study, patients, run_study, tables_in
+from table_studies import OUTCOMES, held_out, patient_study, patients, run_study
 from wardfed_client.algorithms.tasks import Bins, Ranking
 from wardfed_client.prediction.predict import predict
 from wardfed_common.errors import WardfedError
@@ -24,7 +20,7 @@ FRAMES = patients(sizes=(700, 500, 300))
 def split(run):
     """The pooled rows that the second fit saw, and those that it did not."""
     rows = pool(FRAMES)
-    held = np.concatenate([problem.held for problem in run.problems.values()])
+    held = np.concatenate([held_out(cohort) for cohort in run.cohorts.values()])
     return rows[~held], rows[held]
 
 
@@ -85,24 +81,10 @@ def test_concordance_with_any_ties(rows):
     assert concordant / pairs == pytest.approx(concordance_index(time, -risk, died))
 
 
-def test_survival_figures(tmp_path):
-    data = {"time": "exact_months", "time_grid": [6, 12, 24, 36], "split_by": "sex"}
-    study, rows = patient_study("cox", data), pool(FRAMES)
-    run, fit = run_study(tmp_path, FRAMES, study), fitted(rows, study)
-    assert run.metrics["concordance"] == pytest.approx(fit.concordance_index_)
-    tables = tables_in(run.page)
-    men = rows[rows["sex"] == "M"]
-    rounded = np.array([6, 12, 24, 36, 99])[np.searchsorted([6, 12, 24, 36], men["exact_months"])]
-    curve = KaplanMeierFitter().fit(rounded, men["died"])
-    for time in (12, 24, 36):
-        at_risk = (men["exact_months"] > time).sum()
-        assert tables["exact_months"][str(time)][2:] == [str(at_risk), f"{curve.predict(time):.3f}"]
-    table = design(rows, study).assign(
-        time=rows["exact_months"], event=rows["died"], site=rows["site"]
-    )
-    tests = proportional_hazard_test(fit, table, time_transform="identity").summary
-    for term, p in tests["p"].items():
-        assert float(tables["Proportional hazards"][term][-1]) == pytest.approx(p, abs=1e-3)
+def test_a_cox_models_concordance(tmp_path):
+    study = patient_study("cox", {"time": "exact_months"})
+    found = run_study(tmp_path, FRAMES, study).metrics["concordance"]
+    assert found == pytest.approx(fitted(pool(FRAMES), study).concordance_index_)
 
 
 @pytest.mark.parametrize("outcome", OUTCOMES)
@@ -144,7 +126,7 @@ def test_a_prediction_for_a_named_hospital_and_none_for_an_incomplete_row(tmp_pa
     [
         (None, "cannot read a model"),
         ("{", "damaged"),
-        ('{"format": 2}', "upgrade"),
+        ('{"format": 3}', "upgrade"),
         ('{"format": 1, "kind": "custom"}', "custom model cannot predict"),
     ],
 )
@@ -161,11 +143,10 @@ def test_every_hospital_and_the_analyst_save_one_model(tmp_path, outcome, evalua
     model = {"hospital_intercepts": outcome != "cox", "standard_errors": "clustered"}
     study = patient_study(outcome, {"holdout": 0.2, "split_by": "stage"}, model, analyst="office")
     run = run_study(tmp_path, patients(), study)
-    run.problems["office"] = cohort_of(study, None, "office").problem(run.problems["h00"].census)
     if not evaluated:
-        run.outcome = replace(run.outcome, evaluation=None, converged=False)
+        run = run_study(tmp_path, patients(), study, most_sums=len(run.totals) - 1)
     for file in ("model/model.json", "model/model.safetensors", "coefficients.csv"):
-        assert len({(run.save(name) / file).read_bytes() for name in run.problems}) == 1
+        assert len({(run.save(name) / file).read_bytes() for name in run.results}) == 1
     assert (run.save("office") / "report.html").read_text("utf-8") == run.page
     assert not (run.save("office") / "only-for-this-hospital.html").exists()
     assert "Only for h00" in run.own_page

@@ -265,7 +265,7 @@ def test_without_pytorch_servers_and_tables_work_and_networks_say_what_to_instal
 import sys
 sys.modules["torch"] = None
 import wardfed_client.prediction.evaluate, wardfed_client.runtime.hospital
-import wardfed_client.models.regression.cohort
+import wardfed_client.models.regression.analysis
 import wardfed_deploy.simulation.split, wardfed_local_server.app, wardfed_server.app
 from pathlib import Path
 from wardfed_client.contract import Site

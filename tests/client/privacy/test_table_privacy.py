@@ -7,7 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from table_studies import cohort_of, patient_study, patients, run_study, tables_in, write_tables
+from table_studies import (
+    cohort_of,
+    held_out,
+    patient_study,
+    patients,
+    run_study,
+    tables_in,
+    write_tables,
+)
 from wardfed_client.results.small_counts import hidden_rows, safe_cuts
 from wardfed_common.errors import StudyError
 
@@ -47,10 +55,10 @@ def test_and_a_number_that_is_a_rare_level_in_disguise(tmp_path, dose):
 
 def test_the_two_fits_never_differ_by_a_few_patients_of_a_level(tmp_path):
     study = patient_study("linear", {"holdout": 0.2})
-    problem = run_study(tmp_path, with_stage_3_for(9), study).problems["h00"]
-    assert 0 < cohort_of(study, tmp_path / "h00.csv", "h00").held[:9].sum() < 5
-    assert not problem.held[:9].any()
-    assert problem.held[9:].any()
+    run = run_study(tmp_path, with_stage_3_for(9), study)
+    drawn = np.concatenate([held_out(cohort) for cohort in run.cohorts.values()])
+    assert 0 < drawn[:9].sum() < 5
+    assert run.metrics["evaluated_rows"] == drawn[9:].sum()
 
 
 def test_a_holdout_of_a_few_rows_is_refused(tmp_path):
@@ -63,7 +71,7 @@ def test_a_small_hospitals_intercept_stays_at_home(tmp_path):
     run = run_study(tmp_path, patients(sizes=(90, 80, 70, 9)), study)
     assert "intercept of h03" not in run.page
     assert "(intercept of h03)" not in run.coefficients["term"]
-    assert "intercept of h03" in (run.save("h03") / "report.html").read_text()
+    assert "intercept of h03" in (run.save("h03") / "only-for-this-hospital.html").read_text()
 
 
 def test_a_rows_key_and_holdout_follow_its_values_and_the_seed(tmp_path):
@@ -71,9 +79,9 @@ def test_a_rows_key_and_holdout_follow_its_values_and_the_seed(tmp_path):
     files = write_tables(tmp_path, {"all": frame, "some": frame[:100].reverse()})
     whole, part = (cohort_of(study, file) for file in files.values())
     np.testing.assert_array_equal(whole.row_keys[:100], part.row_keys[::-1])
-    np.testing.assert_array_equal(whole.held[:100], part.held[::-1])
+    np.testing.assert_array_equal(held_out(whole)[:100], held_out(part)[::-1])
     reseeded = patient_study(data={"holdout": 0.3}, training={"seed": 1})
-    assert (cohort_of(reseeded, files["all"]).held != whole.held).any()
+    assert (held_out(cohort_of(reseeded, files["all"])) != held_out(whole)).any()
 
 
 def test_row_keys_never_change(tmp_path):
@@ -92,7 +100,7 @@ def test_row_keys_never_change(tmp_path):
 
 def test_patients_who_look_alike_are_held_out_one_by_one(tmp_path):
     files = write_tables(tmp_path, {"a": pl.concat([patients()["h00"][:1]] * 400)})
-    assert 60 < cohort_of(patient_study(data={"holdout": 0.2}), files["a"]).held.sum() < 100
+    assert 60 < held_out(cohort_of(patient_study(data={"holdout": 0.2}), files["a"])).sum() < 100
 
 
 def test_leaving_new_rows_out_gives_the_earlier_statistics(tmp_path):

@@ -58,7 +58,9 @@ class Estimates:
     def converged(self, outcome: Outcome) -> bool:
         """A small step among absences proves nothing, unless the whole study converged."""
         is_near = 0 < self.design.study.training.tolerance >= self.progress.distance
-        return self.progress.is_done or (is_near and (outcome.converged or was_fresh(self.progress)))
+        return self.progress.is_done or (
+            is_near and (outcome.converged or was_fresh(self.progress))
+        )
 
     @cached_property
     def values(self) -> Vector:
@@ -103,7 +105,9 @@ class Estimates:
     def places(self, terms: Sequence[int]) -> list[list[int]]:
         """Among the shared coefficients, of some of the design's terms, for each output."""
         first = int(self.design.has_intercept)
-        starts = [first + k * (first + len(self.design.terms)) for k in range(self.design.family.outputs)]
+        starts = [
+            first + k * (first + len(self.design.terms)) for k in range(self.design.family.outputs)
+        ]
         return [[start + term for term in terms] for start in starts]
 
     def combined(self, places: Sequence[int], weights: Vector) -> tuple[Vector, Vector]:

@@ -22,7 +22,12 @@ class Replay:
         while self._waiting or self._branches:
             if self._branches:
                 each = (branch.advance(replies).items() for branch in self._branches.values())
-                if pending := {key: step for steps in each for key, step in steps}:
+                try:
+                    pending = {key: step for steps in each for key, step in steps}
+                except StudyError as error:  # it ends the other branches, and may be caught above
+                    self._resume(error)
+                    continue
+                if pending:
                     return pending
                 self._resume({name: branch.value for name, branch in self._branches.items()})
             elif (key := min(self._waiting)) in replies:
@@ -46,9 +51,13 @@ class Replay:
             self._resume({})
         else:
             path = self._key("both")
-            self._branches = {
-                name: Replay(_program_of(part), f"{path}/{name!r}/") for name, part in step.items()
-            }
+            try:
+                self._branches = {
+                    name: Replay(_program_of(each), f"{path}/{name!r}/")
+                    for name, each in step.items()
+                }
+            except StudyError as error:
+                self._resume(error)
 
     def _key(self, kind: str) -> str:
         """Each kind of step is counted apart, so rounds keep their key if the sums change."""

@@ -181,3 +181,12 @@ def test_overdispersed_visits(tmp_path):
     plain = run_study(tmp_path / "b", frames, study)
     assert plain.coefficients["p_value"][-1] < 0.001
     assert "The dispersion is 6.97" in plain.page
+
+
+def test_a_study_that_ends_during_a_splines_quantiles_keeps_its_other_fits(tmp_path):
+    short = plan_of(DATA, linear("line", "age"))
+    sums = len(run_study(tmp_path / "short", patients(), short).totals) - 1
+    study = plan_of(DATA, linear("line", "age"), linear("bent", "rcs(age)"))
+    run = run_study(tmp_path, patients(), study, most_sums=sums)
+    assert run.table("line", "coefficients")["estimate"][1] > 0
+    assert failures(run) == {"bent": "the study ended before it did"}

@@ -86,8 +86,8 @@ def test_a_change_of_many_rows_of_one_patient_hides_nobody(tmp_path):
     more = frame[:40].with_columns(pl.col("dose") + 0.001, patient_id=pl.lit(1000, pl.Int64))
     files = write_tables(tmp_path, {"before": frame, "after": pl.concat([frame, more])})
     before, after = (cohort_of(study, file) for file in files.values())
-    row_record.counted_statistics(before, tmp_path / "added", b"1")
+    row_record.counted_statistics(before, tmp_path / "added", b"1", is_policed=True)
     assert len(row_record.usable(after, tmp_path / "added").row_keys) == len(frame)
-    row_record.counted_statistics(after, tmp_path / "removed", b"1")
+    row_record.counted_statistics(after, tmp_path / "removed", b"1", is_policed=True)
     with pytest.raises(WardfedError, match="patients to hide one"):
         row_record.usable(before, tmp_path / "removed")

@@ -32,11 +32,11 @@ def test_the_cohort_table_is_that_of_the_pooled_rows(tmp_path):
     page, rows = run_study(tmp_path, frames, patient_study(data=data)).page, pool(frames).dropna()
     parts, cohort = [rows, *(part for _, part in rows.groupby("ill"))], tables_in(page)["All"]
     assert cohort["Patients"][:3] == [str(len(part)) for part in parts]
-    assert cohort["dose"] == [*(f"{p.dose.mean():.3f} ({p.dose.std():.2f})" for p in parts), "7"]
+    assert cohort["dose"] == [f"{p.dose.mean():.3f} ({p.dose.std():.2f})" for p in parts]
     men = [part["sex"] == "M" for part in parts]
     assert cohort["sex=M"][:3] == [f"{is_man.sum()} ({is_man.mean():.1%})" for is_man in men]
     assert "age above 0" in page
-    assert "Rows left out for a missing value: 7." in page
+    assert tables_in(page)["Column"]["dose"] == ["7"]
     assert "training rows, so these figures are optimistic" in page
 
 

@@ -121,8 +121,7 @@ def test_the_cohort_table_hides_a_small_cell_and_its_complement(tmp_path):
     cohort = tables_in(page)["All"]
     assert cohort["stage=III"][:3] == ["8 (2.7%)", "–", "–"]
     assert sum(cohort[f"stage={level}"][1] == "–" for level in ("I", "II")) == 1
-    assert cohort["age"][-1] == "<5"
-    assert "missing value: &lt;5." in page
+    assert tables_in(page)["Column"]["age"] == ["<5"]
 
 
 @given(COUNTS)

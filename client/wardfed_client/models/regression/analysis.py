@@ -18,7 +18,7 @@ from wardfed_client.program import Outcome, Program
 from wardfed_client.results.performance import shown_metrics
 from wardfed_client.results.small_counts import ShownCounts
 from wardfed_client.settings import analyses
-from wardfed_common.errors import StudyError, WardfedError
+from wardfed_common.errors import WardfedError
 from wardfed_common.study import Training
 
 MOST_CELLS = 1_000_000_000  # of the design matrix, which is held in memory at 8 bytes each
@@ -61,9 +61,7 @@ class Regression(Analysis):
             column: subgroups.fitted(self.site, spec, column, cases, census)
             for column, spec in self.by_subgroup.items()
         }
-        both = yield {"whole": _caught(whole), "subgroups": parts}
-        if isinstance(both["whole"], StudyError):
-            raise both["whole"]
+        both = yield {"whole": whole, "subgroups": parts}
         return _findings(Results(both["whole"], both["subgroups"]))
 
 
@@ -119,13 +117,6 @@ def _findings(results: Results) -> Findings:
         return Findings(results)
     shown = shown_metrics(design.task.figures(sums), sums, design.smallest_rows)
     return Findings(results, shown | {"held_out": float(design.spec.holdout > 0)})
-
-
-def _caught(program: Program[Solution]) -> Program[Solution | StudyError]:
-    try:
-        return (yield from program)
-    except StudyError as error:
-        return error
 
 
 def _check_training(training: Training, spec: Specification) -> None:

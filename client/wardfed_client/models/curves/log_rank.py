@@ -24,14 +24,14 @@ class Hazards:
         return np.array([np.interp(times, self.ends[:-1], r[:-1].cumsum()) for r in self.rates])
 
 
-def pooled_hazards(tables: Sequence[LifeTable], fewest: int) -> Hazards:
-    """They are 0 once few are at risk, or their sum would tell when one of those left."""
+def pooled_hazards(tables: Sequence[LifeTable], least: int) -> Hazards:
+    """They are held down once few are at risk, or their sum would tell when one of those left."""
     ends = np.unique(np.concatenate([table.ends for table in tables]))
     tables = [table.on(ends) for table in tables]
     events = np.sum([table.counts[EVENTS] for table in tables], axis=0)
     exposed = np.sum([table.exposed for table in tables], axis=0)
-    is_used = (exposed >= fewest) & (ends > 0) & (ends < np.inf)
-    return Hazards(ends, is_used * events / np.maximum(exposed, 1))
+    is_used = (ends > 0) & (ends < np.inf)
+    return Hazards(ends, is_used * events / np.maximum(exposed, least))
 
 
 def log_rank(

@@ -92,7 +92,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
     large = np.flatnonzero(patients >= least).tolist()
     own = {str(at): follow_up(layout, cases, group == at) for at in large}
     counted = yield {at: _counted(each, ends, grain, least) for at, each in own.items()}
-    hazards = pooled_hazards([table for table, _ in counted.values()], 2 * least)
+    hazards = pooled_hazards([table for table, _ in counted.values()], least)
     is_tested = hides_each(first["sizes"], least) & (len(large) > 1)
 
     def completed(at: int) -> Program[Group]:
@@ -116,7 +116,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
 
     groups = [*(yield {str(at): completed(at) for at in large}).values()]
     small = [each for each, n in zip(layout.groups, patients, strict=True) if 0 < n < least]
-    return Totals(rows.sum(), first["patients"].item(), times, ticks, groups, small, hazards)
+    return Totals(rows.sum().item(), first["patients"].item(), times, ticks, groups, small, hazards)
 
 
 def _counted(

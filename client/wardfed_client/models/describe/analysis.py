@@ -36,7 +36,7 @@ class Description(Analysis):
     def program(self, cases: Cases, census: Census) -> Program[Findings]:
         layout = self.layout
         totals = yield from summed(layout, cases)
-        rows = totals.sizes[0, 0]
+        rows = float(totals.sizes[0, 0])
 
         def write(folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
             sizes, found = entries(layout, totals, counts)

@@ -35,7 +35,8 @@ def step_chart(
     end = max(ticks[-1], *(curve.edges[-1] for curve in curves))
     breaks = [0.0]
     for tick in ticks.tolist():
-        breaks += [tick] * (tick - breaks[-1] >= _NEAREST_TICKS * end)
+        if tick - breaks[-1] >= _NEAREST_TICKS * end:
+            breaks.append(tick)
     labels = [f"{tick:,.10g}" for tick in breaks]
     x = lp.scale_x_continuous(
         literal(time), breaks=breaks, labels=labels, limits=[0, end], expand=[0.05]

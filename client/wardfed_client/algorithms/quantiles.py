@@ -23,7 +23,7 @@ from wardfed_common.crypto.fixed_point import Vector
 _POWERS = np.array([float(f"1e{power}") for power in range(-15, 16)])
 _FIRST_EDGES = np.r_[-inf, -_POWERS[::-1], 0, nextafter(0, 1), _POWERS, inf]
 _LARGEST_SQUARED = 1e10  # a sum of larger squares might not fit its format
-_INNER_PARTS, _OUTER_PARTS = 20, 10
+_OUTER_PARTS, _INNER_PARTS, _LAST_PARTS = 10, 20, 100
 _USUAL_CUTS, _MOST_CUTS = 3, 5
 _FINE_ENOUGH = 1 / 100  # of the spread
 
@@ -103,7 +103,10 @@ def _located(bins: Sequence[Bin], ranks: Vector) -> tuple[NDArray[np.intp], Vect
 
 def _grid(bins: Sequence[Bin], at: int, reach: tuple[float, float], least: int) -> Vector | None:
     """Round numbers at which to cut one of the bins, or None if it must stay whole."""
-    whole, parts = bins[at], _INNER_PARTS
+    whole = bins[at]
+    # While it can be done, the pieces keep enough patients to be cut again.
+    parts = min(_INNER_PARTS, int(whole.patients // (2 * least)))
+    parts = parts if parts >= 3 else _LAST_PARTS
     if min(sum(each.patients for each in side) for side in (bins[:at], bins[at + 1 :])) < least:
         parts = min(_OUTER_PARTS, int(whole.patients // least))
     if whole.patients < least:

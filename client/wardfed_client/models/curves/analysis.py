@@ -36,7 +36,8 @@ class Curves(Analysis):
 
         def write(folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
             groups = shown_groups(layout, totals, counts)
-            (folder / "curve.csv").write_text(as_csv(report.as_frame(layout, groups)), "utf-8")
+            text = as_csv(report.as_frame(layout, totals, groups))
+            (folder / "curve.csv").write_text(text, "utf-8")
             section = Section("Survival", report.parts(layout, totals, groups))
             return Chapter(self._summary(totals), [section], self._warnings(totals, groups))
 
@@ -45,7 +46,8 @@ class Curves(Analysis):
     def _summary(self, totals: Totals) -> str:
         layout, title = self.layout, self.layout.data.title
         rows = f"{totals.rows:,.0f} rows of " * (totals.patients < totals.rows)
-        text = f"Time to {title(layout.event)}, in {rows}{totals.patients:,.0f} patients"
+        events = " or ".join(report.event_names(layout))
+        text = f"Time to {events}, in {rows}{totals.patients:,.0f} patients"
         text += f", by {' and '.join(map(title, layout.by))}" * bool(layout.by)
         return text + (f", each at risk from {title(layout.start)}." if layout.start else ".")
 

@@ -18,7 +18,7 @@ from wardfed_client.results.formats import NONE, level_name, number, p_value, wh
 from wardfed_client.results.page import Table
 
 
-def as_frame(layout: Layout, groups: Sequence[Shown]) -> pl.DataFrame:
+def as_frame(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> pl.DataFrame:
     frames = [
         pl.DataFrame(
             {
@@ -32,7 +32,13 @@ def as_frame(layout: Layout, groups: Sequence[Shown]) -> pl.DataFrame:
         for group in groups
         for event, curve in zip(layout.events, group.curves, strict=True)
     ]
-    return pl.concat(frames).with_columns(pl.col("at_risk").fill_nan(None).cast(pl.Int64))
+    repeats = pl.col("at_risk").is_nan() & pl.col("estimate").eq_missing(
+        pl.col("estimate").shift(-1)
+    )
+    table = pl.concat(
+        each.filter(~repeats | pl.col("time").is_in(totals.times.tolist())) for each in frames
+    )
+    return table.with_columns(pl.col("at_risk").fill_nan(None).cast(pl.Int64))
 
 
 def group_name(layout: Layout, levels: dict[str, str]) -> str:
@@ -45,15 +51,16 @@ def parts(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> list[Table
     return [*figures, *tables, *_tests(layout, totals, groups)]
 
 
-def _events(layout: Layout) -> list[str]:
+def event_names(layout: Layout) -> list[str]:
     return [level_name(layout.data, layout.event, level) for level in layout.events]
 
 
 def _figure(layout: Layout, totals: Totals, groups: Sequence[Shown], place: int) -> Figure:
     name, title, y = "survival", "Kaplan-Meier estimates", Axis("Event-free", includes=(0, 1))
     if len(layout.events) > 1:
-        name, y = f"incidence-{place + 1}", Axis("Cumulative incidence", includes=(0, 0.01))
-        title = f"Cumulative incidence of {_events(layout)[place]}, by Aalen and Johansen's method"
+        what = f"Cumulative incidence of {event_names(layout)[place]}"
+        name, y = f"incidence-{place + 1}", Axis(what, includes=(0, 0.01))
+        title = f"{what}, by Aalen and Johansen's method"
     caption = (
         f"{title}, with 95% confidence bands. Each step gathers at least "
         f"{layout.data.smallest_count} events, and stands at about their mean time."
@@ -76,7 +83,7 @@ def _figure(layout: Layout, totals: Totals, groups: Sequence[Shown], place: int)
 def _summary(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> Table:
     has_median = len(layout.events) == 1
     header = ["Group", "Rows" if totals.patients < totals.rows else "Patients"]
-    header += ["Events", "Median (95% CI)"] if has_median else _events(layout)
+    header += ["Events", "Median (95% CI)"] if has_median else event_names(layout)
     lines = []
     for group in groups:
         counts = map(whole, [group.size, *(curve.events for curve in group.curves)])
@@ -92,7 +99,7 @@ def _time(value: float) -> str:
 
 
 def _estimates(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> Table:
-    names = _events(layout) if len(layout.events) > 1 else ["Event-free"]
+    names = event_names(layout) if len(layout.events) > 1 else ["Event-free"]
     header = ["Group", layout.data.title(layout.time), "At risk", *(f"{n} (95% CI)" for n in names)]
     lines = [
         [group_name(layout, group.levels), f"{time:,.10g}", whole(group.at_risk[time])]
@@ -118,7 +125,7 @@ def _tests(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> Iterator[
     if len(groups) < 2:
         return
     lines, tables = [], [group.table for group in totals.groups]
-    for event, name in enumerate(_events(layout), 1):
+    for event, name in enumerate(event_names(layout), 1):
         exposures = np.array([group.exposure[event - 1] for group in totals.groups])
         statistic, degrees = log_rank(tables, event, totals.hazards, exposures)
         if (

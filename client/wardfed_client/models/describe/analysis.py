@@ -41,7 +41,7 @@ class Description(Analysis):
         def write(folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
             sizes, found = entries(layout, totals, counts)
             (folder / "table.csv").write_text(as_csv(as_frame(layout, sizes, found)), "utf-8")
-            repeats = bool(totals.patients < rows)
+            repeats = totals.patients < rows
             table = as_table(layout, "Rows" if repeats else "Patients", sizes, found)
             summary = f"{rows:,.0f} rows of " * repeats + f"{totals.patients:,.0f} patients"
             summary += f", by {layout.data.title(layout.by)}." if layout.by else "."

@@ -84,12 +84,13 @@ def _certain(low: float, high: float, deviation: float) -> str:
         return _plain(low)
     spread = min(deviation, max(abs(low), abs(high)))
     finest = 2 - floor(log10(spread))
-    for digits in range(max(finest, 0), -floor(log10(spread / 2)) - 1, -1):
+    for digits in range(max(finest, 0), max(-floor(log10(spread / 2)), 0) - 1, -1):
         least, most = (floor(v * 10.0**digits + 0.5 + s) for v, s in ((low, 1e-6), (high, -1e-6)))
         if least >= most:
-            return f"{least * 10.0**-digits:,.{max(digits, 0)}f}".replace("-", "−")
+            return f"{least * 10.0**-digits:.{digits}f}".replace("-", "−")
     unit = 10.0 ** floor(log10((high - low) * 1.001))
-    return f"{_plain(floor(low / unit + 1e-6) * unit)} to {_plain(ceil(high / unit - 1e-6) * unit)}"
+    ends = floor(low / unit + 1e-6) * unit, ceil(high / unit - 1e-6) * unit
+    return (" to " if low < 0 else "‒").join(map(_plain, ends))
 
 
 def _is_useful(low: float, high: float, deviation: float) -> bool:
@@ -97,7 +98,7 @@ def _is_useful(low: float, high: float, deviation: float) -> bool:
 
 
 def _plain(value: float) -> str:
-    return NONE if isnan(value) else f"{value + 0.0:,.10g}".replace("-", "−")
+    return NONE if isnan(value) else f"{value + 0.0:.10g}".replace("-", "−")
 
 
 def as_frame(layout: Layout, sizes: Vector, entries: Sequence[Entry]) -> pl.DataFrame:

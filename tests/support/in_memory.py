@@ -93,3 +93,16 @@ class InMemory(Tree):
                 status.answered = int(message.metadata.group_id)
                 self._replies[id_] = flower.arrived(answer, "train", 0, node_id(name), reply_to=id_)
         self._note(status)
+
+
+def restart_always(world):
+    """Each hospital has only its disk at every request."""
+    seen = set()
+
+    def restart(name, request, _):
+        if (name, request.exchange) not in seen and name in world.hospitals:
+            seen.add((name, request.exchange))
+            session = world._hellos[name].session
+            world.start(name).session = session
+
+    return restart

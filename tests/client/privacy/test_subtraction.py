@@ -101,6 +101,7 @@ def guarded(request, monkeypatch):
     if not request.param:
         monkeypatch.setattr(lattice, "differences", lambda *_: [])
         monkeypatch.setattr(Plan, "smallest_change", 1)
+        monkeypatch.setattr(Plan, "has_lone_patient", lambda *_: False)
         monkeypatch.setattr(safeguards, "objections", lambda *_: {})
         monkeypatch.setattr(row_record, "_lacking", lambda *_: 0)
     return request.param

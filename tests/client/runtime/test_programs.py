@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from harness import ROOT
+from in_memory import restart_always
 from private_studies import totals_seen, world_of
 from wardfed_client.algorithms.gradient_method import GradientMethod
 from wardfed_client.models.table import TableCohort
@@ -55,19 +56,6 @@ def study_of(tmp_path, monkeypatch):
         return world_of(tmp_path / folder, frames, table | sections, monkeypatch)
 
     return make
-
-
-def restart_always(world):
-    """Each hospital has only its disk at every request."""
-    seen = set()
-
-    def restart(name, request, _):
-        if (name, request.exchange) not in seen and name in world.hospitals:
-            seen.add((name, request.exchange))
-            session = world._hellos[name].session
-            world.start(name).session = session
-
-    return restart
 
 
 def test_the_manuals_median_is_short_and_right(study_of):

@@ -201,8 +201,9 @@ def test_a_saved_model_needs_only_its_own_columns(run, tmp_path):
     first["sex", "age", "dose", "stage"].write_csv(file)
     found = predict(run.save() / "analyses/spline/model", file)["probability"]
     close(found, [0.3827161, 0.6605855, 0.7037544])
-    first["sex", "years", "dose", "stage"].write_csv(file)
-    found = predict(run.save() / "analyses/rate/model", file)["prediction"]
+    first.select("sex", "dose", "stage", aar="years").write_csv(file)
+    (own := tmp_path / "columns.toml").write_text('names = { years = "aar", age = "alder" }')
+    found = predict(run.save() / "analyses/rate/model", file, own)["prediction"]
     close(found, [2.189568, 6.836975, 3.478686])
     pl.concat(frames().values())["sex", "age", "dose", "stage", "ill"].write_csv(file)
     close(evaluate(run.save() / "analyses/spline/model", file)["log_loss"], 193.9776 / 300)

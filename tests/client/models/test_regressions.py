@@ -65,7 +65,8 @@ def test_a_hospital_without_one_outcome_has_no_finite_intercept(tmp_path, outcom
     frames["h03"] = frames["h03"].with_columns(
         ill=pl.lit("yes"), visits=0, grade=pl.col("grade").replace("low", "mid")
     )
-    study = patient_study(outcome, {}, {"hospital_intercepts": True})
+    label = OUTCOMES[outcome]["label"]
+    study = patient_study(outcome, {"differs": [label]}, {"hospital_intercepts": True})
     table = run_study(tmp_path, frames, study).coefficients
     assert "(intercept of h03)" not in table["term"]
     assert gaps(table, pool(frames), study)[0] < 1e-5

@@ -89,5 +89,5 @@ def test_a_change_of_many_rows_of_one_patient_hides_nobody(tmp_path):
     row_record.counted_statistics(before, tmp_path / "added", b"1", is_policed=True)
     assert len(row_record.usable(after, tmp_path / "added").row_keys) == len(frame)
     row_record.counted_statistics(after, tmp_path / "removed", b"1", is_policed=True)
-    with pytest.raises(WardfedError, match="patients to hide one"):
+    with pytest.raises(WardfedError, match="to hide one from the others"):
         row_record.usable(before, tmp_path / "removed")

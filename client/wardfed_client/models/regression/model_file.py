@@ -99,13 +99,14 @@ def _described(spec: Specification, study: Study) -> dict[str, Any]:
     )
     kept = next(each.kept for each in study.analysis if each.name == spec.name)
     data = spec.data.needed_for([*spec.columns, *filter(None, [kept])])
+    others = [column for column in spec.data.used if column not in data.used]
     return {
         "format": FORMAT,
         "kind": spec.kind,
         "analysis": spec.name,
         "formula": _FORMULA.dump_python(replace(spec.formula, terms=terms), exclude_defaults=True),
         "kept": kept,
-        "data": data.model_dump(mode="json", exclude_defaults=True),
+        "data": data.model_dump(mode="json", exclude_defaults=True) | {"others": others},
     }
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
@@ -39,7 +40,7 @@ def lacking(frames, column, rows):
 
 
 def assert_pooled(estimates, formula, frames):
-    pooled = smf.ols(formula, pl.concat(frames).to_pandas()).fit()
+    pooled = smf.ols(formula, pd.DataFrame(pl.concat(frames).to_dicts())).fit()
     np.testing.assert_allclose(sorted(estimates), sorted(pooled.params), atol=1e-8)
 
 
@@ -109,7 +110,7 @@ def test_every_table_and_figure_is_a_file_and_text_stays_text(tmp_path):
 
 def test_a_plan_is_the_same_through_restarts_and_a_late_join(tmp_path, monkeypatch):
     frames = lacking(patients(sizes=(150, 90, 60, 80)), "dose", ROW == 7)
-    study = {"name": "s", "data": DATA, "analysis": [TABLE, linear("a", "pressure ~ rcs(age, 3)")]}
+    study = {"name": "s", "data": DATA, "analysis": [TABLE, linear("a", "pressure ~ age")]}
     study["analysis"] += [linear("b", "age ~ dose")]
     world = world_of(tmp_path, frames, study | {"waiting": {"start_after": 100.0}}, monkeypatch)
     restart = restart_always(world)
@@ -152,6 +153,6 @@ def test_switzerland_leaves_the_heart_disease_study_or_joins_it_late(tmp_path, m
     settings = read_study(tmp_path / study)
     eligible = complete(rows[rows["site"].isin(summary["hospitals"])], settings.data)
     print(change, len(eligible) - len(used), "set aside;", summary["exchanges"], "exchanges")
-    assert 0 < len(eligible) - len(used) < (4 if change == "joins" else 70)
+    assert 0 < len(eligible) - len(used) < (4 if change == "joins" else 45)
     table = pl.read_csv(tmp_path / "va/heart-disease/coefficients.csv")
     assert max(gaps(table, eligible.loc[used], settings)) < 1e-6

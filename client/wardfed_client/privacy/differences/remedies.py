@@ -25,6 +25,8 @@ class Fault:
     least: float
     total: float = float("inf")
     """Its weight at all hospitals, where that is what is too small."""
+    to_leavers: bool = False
+    """Only those who have left could see it, and `total` is without them."""
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,9 @@ def _small(view: _View) -> list[Fault]:
     signs, present = _signs(view), view.overlaps - np.minimum(view.away[:, None], view.away)
     sizes = lattice.sizes(signs, view.overlaps), lattice.sizes(signs, present)
     return [
-        Fault(each.signs, None, each.least, whole if whole < each.least else here)
+        Fault(each.signs, None, each.least, here, to_leavers=True)
+        if whole >= each.least
+        else Fault(each.signs, None, each.least, whole)
         for each, whole, here in zip(view.differences, *sizes, strict=True)
         if (here or whole) < each.least
     ]
@@ -218,10 +220,10 @@ def _aside(
     for fault in faults:
         if (late := tries[fault.signs, fault.group] - _OWN_TRIES) >= 0 and hospital in hospitals:
             # Enough are set aside that no hospital can take them all away. Turns go round.
-            need = ceil(fault.least / PATIENT)
+            need = ceil((fault.least - (fault.total if fault.to_leavers else 0)) / PATIENT)
             helping = min(len(hospitals), (need + 1) << late)
             if (hospitals.index(hospital) + late * (need + 1)) % len(hospitals) < helping:
-                aside |= own.widening(fault, ceil(need / (helping - 1)))
+                aside |= own.widening(fault, ceil(need / (helping - (not fault.to_leavers))))
     return aside
 
 

@@ -26,6 +26,11 @@ class PlanData(Data):
     """`[data]`, with a derived column for each expression in the plan."""
 
     planned: tuple[Use, ...] = Field((), exclude=True)
+    others: tuple[str, ...] = ()
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        return self.others
 
     @cached_property
     def uses(self) -> tuple[Use, ...]:

@@ -162,6 +162,11 @@ class Data(Caching):
         outcome = filter(None, (self.label, self.time, self.exposure))
         return (*outcome, *self.features, *self.dates)
 
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The study's other columns, which a hospital's columns file may still name."""
+        return ()
+
     @cached_property
     def uses(self) -> tuple[Use, ...]:
         """Without a plan, every column is used but those that only make others."""

@@ -59,7 +59,7 @@ def read_own_names(path: Path | None, data: Data) -> OwnNames:
         return OwnNames()
     own = read_settings(path, OwnNames)
     known = (*(condition.column for condition in data.keep), *data.used, EVERY_COLUMN)
-    known += (data.file, *filter(None, [data.patient]))
+    known += (*data.unread, data.file, *filter(None, [data.patient]))
     spelling = {folded(column): column for column in known}
     for column in (*own.names, *own.levels, *own.missing_codes, *own.measured, *own.date_order):
         if folded(column) not in spelling:

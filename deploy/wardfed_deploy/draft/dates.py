@@ -29,7 +29,7 @@ def with_dates(table: Table, columns: Sequence[Column]) -> list[Column]:
         if column.name in known:
             continue
         try:
-            days = read_dates(table, [*known, column.name], data)[column.name]
+            days = read_dates(table, table, [*known, column.name], data)[column.name]
             check_measured(table, column.name, days, data)
         except WardfedError as error:
             unfit = "looks like dates, but cannot be read as it stands"

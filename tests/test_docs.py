@@ -26,7 +26,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("example
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 HOMES = {  # the pages of the sections that are not in the reference
-    "Data": ["tables", "files", "checks", "images-and-signals", "networks"],
+    "Data": ["tables", "files", "checks", "images-and-signals", "networks", "formulas"],
+    "Analysis": ["plans", "formulas", "describing", "regressions"],
     "Condition": ["tables"],
     "Model": ["tables", "networks"],
     "Privacy": ["privacy"],
@@ -102,8 +103,8 @@ def test_the_manual_has_every_setting(section):
     absent = [
         name
         for name in section.model_fields
-        if not re.search(rf"`(\[|\w+\.)?{name}(\]?`| = )", text)
-        and not re.search(rf"(^|[{{,] ){name} = |^\[{name}[].]", examples, re.MULTILINE)
+        if not re.search(rf"`(\[*|\w+\.){name}(\]*`| = )", text)
+        and not re.search(rf"(^|[{{,] ){name} = |^\[+{name}[].]", examples, re.MULTILINE)
     ]
     assert absent == []
 

@@ -27,6 +27,12 @@ class Formula:
     """Those of its columns that are expressions."""
 
     @property
+    def spanned(self) -> set[frozenset[Variable]]:
+        """Its terms, and the straight lines that its splines hold."""
+        lines = ((Variable(each.column) for each in term) for term in self.terms)
+        return {*map(frozenset, self.terms), *map(frozenset, lines)}
+
+    @property
     def columns(self) -> tuple[str, ...]:
         variables = (variable.column for term in self.terms for variable in term)
         named = self.outcome, self.start, self.time, self.offset, *variables, *self.strata

@@ -106,6 +106,30 @@ class _Reading:
             formula = replace(formula, offset=self.column(total, "an offset", False))
         return replace(formula, strata=(*dict.fromkeys(strata),))
 
+    def check_terms(self, formula: Formula, terms: list[dict[Variable, Node]]) -> None:
+        spanned, seen = formula.spanned, set[frozenset[str]]()
+        for term in terms:
+            columns = frozenset(variable.column for variable in term)
+            for variable, node in term.items():
+                name, rest = variable.column, frozenset(term) - {variable}
+                if name == formula.outcome:
+                    raise Refusal(node.at, f"{name!r} is the outcome")
+                if name in formula.strata and not rest:
+                    raise Refusal(node.at, f"{name!r} is in strata(), so has no effect")
+                if columns in seen and not rest:
+                    raise Refusal(
+                        node.at, f"{name!r} has a term already, and a spline has the line"
+                    )
+                if self.kind == "kaplan_meier" and rest:
+                    raise Refusal(node.at, "curves have no interaction: a + b draws each pair")
+                # R would then give every level a coefficient, and none would be the reference.
+                if self.has_levels[name] and rest and rest not in spanned:
+                    absent = ":".join(str(term[other]) for other in term if other in rest)
+                    raise Refusal(
+                        node.at, f"its interaction needs the term {absent} too: write a*b"
+                    )
+            seen.add(columns)
+
 
 def read_formula(text: str, kind: str, scope: Scope) -> Formula:
     """Raises a `Refusal`."""
@@ -114,31 +138,21 @@ def read_formula(text: str, kind: str, scope: Scope) -> Formula:
     reading = _Reading(scope, kind)
     formula = reading.outcome(tree.parts[0])
     terms = expand(tree.parts[1], reading.number_of)
-    variables, nodes = [*reading.variables], [node for _, node in reading.variables.values()]
-    specials = [nodes[n] for term in terms for n in term if isinstance(variables[n], str)]
-    formula, known, products = reading.with_specials(formula, specials), {*terms}, []
-    for term in terms:
-        product = []
-        for n in sorted(term):
-            if isinstance(variable := variables[n], str):
-                if len(term) > 1:
-                    raise Refusal(nodes[n].at, f"{variable} cannot be part of an interaction")
-                continue
-            if kind == "kaplan_meier" and len(term) > 1:
-                raise Refusal(nodes[n].at, "curves have no interaction: a + b draws each pair")
-            if variable.column == formula.outcome:
-                raise Refusal(nodes[n].at, f"{variable.column!r} is the outcome")
-            if variable.column in formula.strata and len(term) == 1:
-                raise Refusal(nodes[n].at, f"{variable.column!r} is in strata(), so has no effect")
-            # R would then give every level a coefficient, and none would be the reference.
-            if reading.has_levels[variable.column] and len(term) > 1 and term - {n} not in known:
-                rest = ":".join(str(nodes[other]) for other in sorted(term - {n}))
-                raise Refusal(nodes[n].at, f"its interaction needs the term {rest} too: write a*b")
-            product.append(variable)
-        products += [(*product,)] if product else []
+    variables, mentions = [*reading.variables], [node for _, node in reading.variables.values()]
+    specials, products = [], []
+    for term in map(sorted, terms):
+        product = [each for n in term if isinstance(each := variables[n], Variable)]
+        if len(product) == len(term):
+            products.append(dict(zip(product, (mentions[n] for n in term), strict=True)))
+            continue
+        special = next(mentions[n] for n in term if isinstance(variables[n], str))
+        if len(term) > 1:
+            raise Refusal(special.at, f"{special} cannot be part of an interaction")
+        specials.append(special)
     if kind == "cox" and not products:
         raise Refusal(tree.at, "a cox model needs a term")
-    formula = replace(formula, terms=(*products,))
+    formula = replace(reading.with_specials(formula, specials), terms=(*map(tuple, products),))
+    reading.check_terms(formula, products)
     return replace(formula, computed=(*(c for c in formula.columns if c in reading.computed),))
 
 
@@ -149,7 +163,8 @@ def _as_operand(node: Node) -> Node:
 
 
 def _knots(call: Node) -> int | tuple[float, ...]:
-    given = (p.parts[1] if p.is_sign("=") else p for p in call.parts[1:])
+    is_named = len(call.parts) == 2 and call.parts[1].is_sign("=")
+    given = [arguments(call, "x parms")["parms"]] if is_named else call.parts[1:]
     knots = sorted(number_in(node) for part in given for node in items(part))
     if not knots:
         return _USUAL_KNOTS

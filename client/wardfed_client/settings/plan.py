@@ -162,14 +162,8 @@ def _check_nested(
         raise ValueError(f"compare: {other.name!r} needs the same keep, to have the same patients")
     if analysis.l2 or other.l2:
         raise ValueError("compare: a likelihood-ratio test does not hold with l2")
-    if not _spanned(smaller) < _spanned(larger):
+    ours, theirs = ({*f.spanned, *[HOSPITAL] * f.hospital_intercepts} for f in (larger, smaller))
+    if not theirs < ours:
         raise ValueError(
             f"compare: {other.name!r} must be the smaller model, with only some of this one's terms"
         )
-
-
-def _spanned(formula: Formula) -> set[frozenset[Variable]]:
-    """Its terms, and the straight lines that its splines hold."""
-    terms = {frozenset(term) for term in formula.terms}
-    terms |= {frozenset(Variable(each.column) for each in term) for term in terms}
-    return terms | ({frozenset()} if formula.hospital_intercepts else set())

@@ -101,6 +101,13 @@ def test_the_parts_of_a_formula(kind, text, meaning):
     assert set(Formula(*meaning).columns) <= {*study.table.used, *study.table.derive}
 
 
+def test_a_spline_may_interact_by_its_line():
+    assert formula("bmi ~ rcs(age, 4) + sex + sex:age").terms[2] == (
+        Variable("sex"),
+        Variable("age"),
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "marked", "message"),
     [
@@ -144,6 +151,8 @@ def test_the_parts_of_a_formula(kind, text, meaning):
         ("linear", "bmi ~ cut(age, c(0, 1, 2), labels = ▸'a')", "2 labels are needed"),
         ("linear", "bmi ~ cut(age, c(0, 1, 2), ▸rigth = FALSE)", "takes x, breaks"),
         ("linear", "bmi ~ rcs(age, ▸50, 60)", "number of knots"),
+        ("linear", "bmi ~ rcs(age, ▸df = 4)", "takes x, parms"),
+        ("linear", "bmi ~ age + ▸rcs(age, 4)", "has a term already"),
         ("linear", "bmi ~ rcs(▸sex, 3)", "a spline needs a number"),
         ("linear", "bmi ~ ▸strata(sex)", "goes with kind"),
         ("linear", "▸bmi + age", "an outcome, then ~"),

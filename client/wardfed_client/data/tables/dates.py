@@ -1,8 +1,6 @@
 """Turns columns of dates, as hospitals write them, into days since 1970. Times are left off."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from math import inf, nan
@@ -13,38 +11,14 @@ from numpy.typing import NDArray
 
 from wardfed_client.data.tables.cells import unreadable
 from wardfed_client.data.tables.codes import missing_codes
+from wardfed_client.data.tables.date_cells import DateCell, date_cell, without_times
 from wardfed_client.data.tables.files import Table
 from wardfed_client.settings.sections import EVERY_COLUMN, Data
-from wardfed_client.settings.spelling import exact_code, folded
+from wardfed_client.settings.spelling import exact_code
 from wardfed_client.settings.values import EPOCH, days_of
 from wardfed_common.config import toml_key
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
-
-_TIME = (
-    r"(?i)(t|[\s:,]+)[0-9]{1,2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?\s*([ap]\.?m\.?)?"
-    r"\s*(z|[a-z]{3,4})?\s*([+-][0-9]{2}(:?[0-9]{2})?)?\s*$"
-)
-_NUMBER_WITH_TIME = (  # 20201231T1430, and 44196.6
-    r"^\s*(?:([0-9]{8})T?[0-9]{4}(?:[0-9]{2}(?:\.[0-9]+)?)?(?:Z|[+-][0-9]{4})?"
-    r"|([0-9]{4,8})[.,][0-9]+)\s*$"
-)
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
-_FIELDS = re.compile(r"([0-9]+)(?:st|nd|rd|th)?|([^\W\d_]+)")
-_SHAPE = re.compile(r"\w+([-/., ]{1,2}\w+){0,2}\.?")
-_MONTH_NAMES = (
-    "january february march april may june july august september october november december",
-    "januar februar märz april mai juni juli august september oktober november dezember",
-    "janvier février mars avril mai juin juillet août septembre octobre novembre décembre",
-    "enero febrero marzo abril mayo junio julio agosto septiembre octubre noviembre diciembre",
-)
-_MONTHS = {
-    name[:length]: str(number)
-    for names in _MONTH_NAMES
-    for number, name in enumerate(names.split(), 1)
-    for length in (3, 4, None)
-    if name[:length] != "jui"
-}
 
 _SHEET_ORIGIN = date(1899, 12, 30)
 # Counted from 1960 or 1970, as statistics programs do, these would all be after 2040.
@@ -56,23 +30,14 @@ _WIDEST = 90 * 365  # days: two-digit years further apart may be in either centu
 _WORDS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 
-@dataclass(frozen=True)
-class _Cell:
-    readings: Mapping[str, float]
-    """Its days in each order of day, month and year that makes a date, or under "" in any."""
-    serial: int | None = None
-    is_short: bool = False
-    """Its year has two digits."""
-
-
-_GAP = _Cell({"": nan})
+_GAP = DateCell({"": nan})
 
 
 @dataclass(frozen=True)
 class _Column:
     table: Table
     name: str
-    cells: Sequence[_Cell]
+    cells: Sequence[DateCell]
     """The distinct ones."""
     places: NDArray[np.intp]
 
@@ -109,56 +74,15 @@ def placeholder_dates(days: Vector, settled: Sequence[float]) -> list[float]:
 
 
 def _column(table: Table, name: str, data: Data) -> _Column:
-    if table.cells[name].dtype == pl.Datetime:
-        texts = table.cells[name].dt.date().cast(pl.String).fill_null("")
-    else:
-        texts = table.text(name).fill_null("").str.replace(_TIME, "")
-        texts = texts.str.replace(_NUMBER_WITH_TIME, "${1}${2}")
+    cells = table.cells[name]
+    texts = cells.dt.date().cast(pl.String) if cells.dtype == pl.Datetime else table.text(name)
+    texts = without_times(texts.fill_null(""))
     distinct = texts.unique().sort()
     places = texts.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.intp)
     missing = missing_codes(name, data, table.own)
     latest = table.own.latest_year or date.today().year
-    cells = [_GAP if exact_code(text) in missing else _cell(text, latest) for text in distinct]
-    return _Column(table, name, cells, places)
-
-
-def _cell(text: str, latest_year: int) -> _Cell:
-    text = _WEEKDAY.sub("", folded(text).strip("\"'").replace("−", "-").replace("–", "-"))
-    if re.fullmatch(r"-?[0-9]{1,5}", text):
-        return _Cell({}, int(text))
-    if len(text) > 40 or not _SHAPE.fullmatch(text):
-        return _Cell({})
-    readings, is_short = {}, False
-    for order, year, month, day in _layouts(text):
-        with suppress(ValueError):
-            if len(year) in (2, 4) and max(len(month), len(day)) <= 2:
-                full = (
-                    int(year) if len(year) == 4 else latest_year - (latest_year - int(year)) % 100
-                )
-                readings[order] = float((date(full, int(month), int(day)) - EPOCH).days)
-                is_short = len(year) == 2
-    return _Cell(readings, None, is_short)
-
-
-def _layouts(text: str) -> Iterator[tuple[str, str, str, str]]:
-    """Each order that the cell may be in, with its year, month and day."""
-    fields = [number or word for number, word in _FIELDS.findall(text)]
-    if len(fields) == 1 and len(text) == 8:
-        is_year_last = text[4:6] in ("19", "20")  # which is no month
-        cuts = (2, 4) if is_year_last else (4, 6)
-        fields = [text[: cuts[0]], text[cuts[0] : cuts[1]], text[cuts[1] :]]
-    if len(fields) != 3:
-        return
-    a, b, c = fields
-    if len(a) == 4 and a.isdigit():
-        yield "", a, _MONTHS.get(b, b), c
-    elif a in _MONTHS:
-        yield "", c, _MONTHS[a], b
-    elif b in _MONTHS:
-        yield "", c, _MONTHS[b], a
-        yield "ymd", a, _MONTHS[b], c
-    else:
-        yield from (("dmy", c, b, a), ("mdy", c, a, b), ("ymd", a, b, c))
+    read = [_GAP if exact_code(text) in missing else date_cell(text, latest) for text in distinct]
+    return _Column(table, name, read, places)
 
 
 def _days(column: _Column, columns: Sequence[_Column], data: Data) -> Vector:

@@ -30,7 +30,11 @@ class LifeTable:
     @property
     def later(self) -> Vector:
         """The chance that one time in an interval is later than another: a half, but for ties."""
-        return (1 - self.grain / np.maximum(self.ends - self.starts, self.grain or 1e-300)) / 2 * (self.ends > 0)
+        return (
+            (1 - self.grain / np.maximum(self.ends - self.starts, self.grain or 1e-300))
+            / 2
+            * (self.ends > 0)
+        )
 
     @property
     def shares(self) -> Vector:
@@ -69,7 +73,9 @@ class LifeTable:
         variance = (
             incidence**2 * np.cumsum(greenwood)
             - 2 * incidence * np.cumsum(greenwood * incidence + cross)
-            + np.cumsum(incidence * (greenwood * incidence + 2 * cross) + before * cross * (1 - own))
+            + np.cumsum(
+                incidence * (greenwood * incidence + 2 * cross) + before * cross * (1 - own)
+            )
         )
         estimate = incidence if self.is_competing else survival
         reach = _Z * np.sqrt(np.maximum(variance, 0)) / np.maximum(estimate, 1e-9)

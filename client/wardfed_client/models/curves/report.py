@@ -119,8 +119,13 @@ def _tests(layout: Layout, totals: Totals, groups: Sequence[Shown]) -> Iterator[
     lines = []
     for event, name in enumerate(_events(layout), 1):
         statistic, degrees = log_rank([group.table for group in totals.groups], event)
-        if degrees and sum(g.patients[event].sum() for g in totals.groups) >= layout.data.smallest_count:
-            lines.append([name, number(statistic), str(degrees), p_value(chdtrc(degrees, statistic))])
+        if (
+            degrees
+            and sum(g.patients[event].sum() for g in totals.groups) >= layout.data.smallest_count
+        ):
+            lines.append(
+                [name, number(statistic), str(degrees), p_value(chdtrc(degrees, statistic))]
+            )
     note = "The test is on grouped times, so it differs a little from one on each patient's time."
     if len(layout.events) > 1:
         note += " It compares each event's own hazard, and not its cumulative incidence."

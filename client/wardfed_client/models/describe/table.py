@@ -37,7 +37,9 @@ def as_table(layout: Layout, unit: str, sizes: Vector, entries: Sequence[Entry])
     note += ", and median [quartiles] to the digits that are certain" * layout.is_full
     note += f"; levels are {unit.lower()} (percent{' of those with a value' * has_missing})."
     note += " SMD is the standardised mean difference" * has_differences
-    note += (", averaged over pairs of groups." if len(layout.groups) > 2 else ".") * has_differences
+    note += (
+        ", averaged over pairs of groups." if len(layout.groups) > 2 else "."
+    ) * has_differences
     if any(NONE in cell for line in lines for cell in line[1:]):
         least = data.smallest_count
         note += f" A dash hides a count under {least}, or what would give such a count away."
@@ -113,11 +115,17 @@ def as_frame(layout: Layout, sizes: Vector, entries: Sequence[Entry]) -> pl.Data
             shared["smd"] = nan if at or not layout.is_full else entry.difference
             for place, level in enumerate(levels):
                 count, known = entry.levels[at, place], entry.known[at] or nan
-                records.append(shared | {"level": level, "n": count, "percent": 100 * count / known})
+                records.append(
+                    shared | {"level": level, "n": count, "percent": 100 * count / known}
+                )
             if not levels:
                 found = {"n": entry.known[at], "mean": entry.mean[at], "sd": entry.deviation[at]}
-                records.append(shared | found | _quartiles(entry.quartiles[at], entry.deviation[at]))
-    floats = {name: pl.String if kind == pl.String else pl.Float64 for name, kind in _SCHEMA.items()}
+                records.append(
+                    shared | found | _quartiles(entry.quartiles[at], entry.deviation[at])
+                )
+    floats = {
+        name: pl.String if kind == pl.String else pl.Float64 for name, kind in _SCHEMA.items()
+    }
     return pl.DataFrame(records, schema=floats).fill_nan(None).cast(pl.Schema(_SCHEMA))
 
 

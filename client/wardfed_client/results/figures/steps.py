@@ -37,7 +37,9 @@ def step_chart(
     for tick in ticks.tolist():
         breaks += [tick] * (tick - breaks[-1] >= _NEAREST_TICKS * end)
     labels = [f"{tick:,.10g}" for tick in breaks]
-    x = lp.scale_x_continuous(literal(time), breaks=breaks, labels=labels, limits=[0, end], expand=[0.05])
+    x = lp.scale_x_continuous(
+        literal(time), breaks=breaks, labels=labels, limits=[0, end], expand=[0.05]
+    )
     names = [literal(curve.name) for curve in curves]
     colours = [colour for colour, _ in zip(cycle(COLOURS), curves)]
     estimate, low, high = np.hstack([curve.values for curve in curves]).repeat(2, axis=1)
@@ -73,4 +75,6 @@ def _at_risk(curves: Sequence[Steps], times: Sequence[float], colours: Sequence[
     limits = [rows[-1] - 0.5, 0.5]
     plot += lp.scale_y_continuous(breaks=rows, labels=names, limits=limits, expand=[0])
     blank = dict.fromkeys(("axis_title", "axis_line", "axis_ticks", "axis_text_x"), "blank")
-    return plot + lp.theme(**blank, plot_title=lp.element_text(size=13, face="bold"), plot_title_position="plot")
+    return plot + lp.theme(
+        **blank, plot_title=lp.element_text(size=13, face="bold"), plot_title_position="plot"
+    )

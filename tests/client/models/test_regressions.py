@@ -65,7 +65,8 @@ def test_a_hospital_without_one_outcome_has_no_finite_intercept(tmp_path, outcom
     frames["h03"] = frames["h03"].with_columns(
         ill=pl.lit("yes"), visits=0, grade=pl.col("grade").replace("low", "mid")
     )
-    study = patient_study(outcome, {}, {"hospital_intercepts": True})
+    label = OUTCOMES[outcome]["label"]
+    study = patient_study(outcome, {"differs": [label]}, {"hospital_intercepts": True})
     table = run_study(tmp_path, frames, study).coefficients
     assert "(intercept of h03)" not in table["term"]
     assert gaps(table, pool(frames), study)[0] < 1e-5
@@ -117,7 +118,7 @@ def heavy_tailed_counts():
 def test_a_step_that_overshoots_is_taken_back(tmp_path):
     frames, study = heavy_tailed_counts()
     run = run_study(tmp_path, frames, study)
-    assert np.diff(run.outcome.history[:, 1]).max() > 0
+    assert np.diff(run.progress.history[:, 1]).max() > 0
     assert_pooled(run, frames, study)
 
 
@@ -181,7 +182,7 @@ ILL, STAGE_3 = pl.col("ill"), pl.col("stage") == "III"
         ("cox", changed(died=pl.col("died") * ~STAGE_3), "separation: stage=III can"),
         ("linear", changed(dose=pl.col("age") * 12 + 3), "collinear columns: age, dose\\."),
         ("logistic", changed(dose=STAGE_3 * 2), "collinear columns: dose, stage=III\\."),
-        ("cox", changed(dose=pl.col("age").mean()), "collinear columns: dose\\..*within hospitals"),
+        ("cox", changed(dose=pl.col("age").mean()), "dose is constant within each hospital"),
         ("linear", changed(dose=0.1), "dose is constant"),
         ("linear", changed(pl.col("stage").replace("II", "I")), "no complete row has stage=II:"),
         ("logistic", changed(ill=pl.lit("no")), "no complete row has ill=yes"),

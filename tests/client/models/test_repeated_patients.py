@@ -5,7 +5,15 @@ import polars as pl
 import pytest
 
 from harness import shared
-from table_studies import cohort_of, patient_study, patients, run_study, study_of, write_tables
+from table_studies import (
+    cohort_of,
+    held_out,
+    patient_study,
+    patients,
+    run_study,
+    study_of,
+    write_tables,
+)
 from wardfed_client.privacy import row_record
 from wardfed_common.errors import StudyError, WardfedError
 
@@ -68,8 +76,9 @@ def test_a_level_of_many_rows_and_few_patients_is_refused(tmp_path):
 def test_a_holdout_keeps_patients_whole(tmp_path):
     file = write_tables(tmp_path, visits())["h00"]
     cohort = cohort_of(patient_study(data={"holdout": 0.3}), file)
-    assert 0.15 < cohort.held.mean() < 0.45
-    assert not set(cohort.patients[cohort.held]) & set(cohort.patients[~cohort.held])
+    held = held_out(cohort)
+    assert 0.15 < held.mean() < 0.45
+    assert not set(cohort.patients[held]) & set(cohort.patients[~held])
 
 
 def test_a_change_of_many_rows_of_one_patient_hides_nobody(tmp_path):
@@ -77,8 +86,8 @@ def test_a_change_of_many_rows_of_one_patient_hides_nobody(tmp_path):
     more = frame[:40].with_columns(pl.col("dose") + 0.001, patient_id=pl.lit(1000, pl.Int64))
     files = write_tables(tmp_path, {"before": frame, "after": pl.concat([frame, more])})
     before, after = (cohort_of(study, file) for file in files.values())
-    row_record.counted_statistics(before, tmp_path / "added", b"1")
+    row_record.counted_statistics(before, tmp_path / "added", b"1", is_policed=True)
     assert len(row_record.usable(after, tmp_path / "added").row_keys) == len(frame)
-    row_record.counted_statistics(after, tmp_path / "removed", b"1")
-    with pytest.raises(WardfedError, match="patients to hide one"):
+    row_record.counted_statistics(after, tmp_path / "removed", b"1", is_policed=True)
+    with pytest.raises(WardfedError, match="to hide one from the others"):
         row_record.usable(before, tmp_path / "removed")

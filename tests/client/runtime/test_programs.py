@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from harness import ROOT
+from in_memory import restart_always
 from private_studies import totals_seen, world_of
 from wardfed_client.algorithms.gradient_method import GradientMethod
 from wardfed_client.models.table import TableCohort
@@ -55,19 +56,6 @@ def study_of(tmp_path, monkeypatch):
         return world_of(tmp_path / folder, frames, table | sections, monkeypatch)
 
     return make
-
-
-def restart_always(world):
-    """Each hospital has only its disk at every request."""
-    seen = set()
-
-    def restart(name, request, _):
-        if (name, request.exchange) not in seen and name in world.hospitals:
-            seen.add((name, request.exchange))
-            session = world._hellos[name].session
-            world.start(name).session = session
-
-    return restart
 
 
 def test_the_manuals_median_is_short_and_right(study_of):
@@ -177,6 +165,25 @@ def test_held_candidates_and_a_late_join_leave_every_branch_exact(study_of):
     assert_moments(summary["metrics"], pooled(frames))
     held = [total for total in totals_of(world) if len(fresh(total)) < len(total.contributions)]
     assert len(held) > 3 and not any(total.needs_all for total in held)
+
+
+def test_later_rounds_do_not_count_the_earlier_ones_towards_agreement(study_of):
+    """After a drop they go on from their old centre, and their first step is short."""
+
+    def two(cohort, census):
+        days = cohort.rows.columns["days"]
+        yield from mean_of(cohort, census, np.sqrt(days))
+        mean = yield from mean_of(cohort, census, days)
+        yield Sum(lambda: 1, is_last=True)
+        return Result({"mean": mean}, lambda *_: None)
+
+    frames = stays([40, 30, 50, 45])
+    training = STEPS | {"tolerance": 1e-2, "penalty": 3.0}
+    last = study_of(frames, two, "calm", training=training).run_to_the_end()["exchanges"]
+    world = study_of(frames, two, training=training, waiting={"drop_after": 500.0})
+    world.is_away = lambda name, request, _: name == "h3" and request.exchange > last - 2
+    mean = world.run_to_the_end()["metrics"]["mean"]
+    assert mean == pytest.approx(pooled(frames, ["h3"]).mean(), abs=0.05)
 
 
 def test_a_study_that_ends_early_gives_what_it_has_or_says_that_it_has_nothing(study_of):

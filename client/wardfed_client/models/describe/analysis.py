@@ -36,12 +36,12 @@ class Description(Analysis):
     def program(self, cases: Cases, census: Census) -> Program[Findings]:
         layout = self.layout
         totals = yield from summed(layout, cases)
-        rows = totals.sizes[0, 0]
+        rows = float(totals.sizes[0, 0])
 
         def write(folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
             sizes, found = entries(layout, totals, counts)
             (folder / "table.csv").write_text(as_csv(as_frame(layout, sizes, found)), "utf-8")
-            repeats = totals.patients < rows
+            repeats = bool(totals.patients < rows)
             table = as_table(layout, "Rows" if repeats else "Patients", sizes, found)
             summary = f"{rows:,.0f} rows of " * repeats + f"{totals.patients:,.0f} patients"
             summary += f", by {layout.data.title(layout.by)}." if layout.by else "."

@@ -46,8 +46,10 @@ def write_model(
 ) -> None:
     original = in_original_units(design, centre, design.has_intercept)
     weight = original[:, design.has_intercept :]
-    tensors = {"weight": weight, "bias": original[:, 0]}
-    if not design.has_intercept:  # the average patient has the overall rate, or a hazard ratio of 1
+    tensors = {"weight": weight}
+    if design.has_intercept:
+        tensors["bias"] = original[:, 0]
+    else:  # the average patient has the overall rate, or a hazard ratio of 1
         overall = design.null_intercepts() + design.scaling.label_mean
         tensors["bias"] = overall - times(weight, np.array(design.scaling.mean))
     hospitals: list[str] = []
@@ -97,13 +99,14 @@ def _described(spec: Specification, study: Study) -> dict[str, Any]:
     )
     kept = next(each.kept for each in study.analysis if each.name == spec.name)
     data = spec.data.needed_for([*spec.columns, *filter(None, [kept])])
+    others = [column for column in spec.data.used if column not in data.used]
     return {
         "format": FORMAT,
         "kind": spec.kind,
         "analysis": spec.name,
         "formula": _FORMULA.dump_python(replace(spec.formula, terms=terms), exclude_defaults=True),
         "kept": kept,
-        "data": data.model_dump(mode="json", exclude_defaults=True),
+        "data": data.model_dump(mode="json", exclude_defaults=True) | {"others": others},
     }
 
 

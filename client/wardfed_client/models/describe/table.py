@@ -90,7 +90,7 @@ def _certain(low: float, high: float, deviation: float) -> str:
             return f"{least * 10.0**-digits:.{digits}f}".replace("-", "−")
     unit = 10.0 ** floor(log10((high - low) * 1.001))
     ends = floor(low / unit + 1e-6) * unit, ceil(high / unit - 1e-6) * unit
-    return (" to " if low < 0 else "‒").join(map(_plain, ends))
+    return " to ".join(map(_plain, ends))
 
 
 def _is_useful(low: float, high: float, deviation: float) -> bool:

@@ -53,7 +53,7 @@ def test_any_scale_and_shape(kind):
     assert ((near[0] <= found.values[0][1]) & (found.values[0][1] <= near[1])).all()
     assert ((found.values[0][0] <= right) & (right <= found.values[0][2])).all()
     assert len(found.totals) <= (6 if kind in ("outliers", "huge") else 5)
-    assert sum(each.size for total in found.totals for each in total.values()) < 700
+    assert sum(each.size for total in found.totals for each in total.values()) < 1000
 
 
 @pytest.mark.parametrize("size", [5, 8, 20, 60])

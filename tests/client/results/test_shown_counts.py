@@ -49,12 +49,12 @@ def test_a_refusal_records_nothing():
 
 
 def trapped():
-    """Of the twelve who lack follow-up, three are women. So are three of those at stage III."""
+    """Of the 21 who lack follow-up, three are women. So are three of those at stage III."""
     is_woman, place = pl.col("sex") == "F", ROW.over("sex")
     stage = pl.when(is_woman).then(pl.col("stage").replace("III", "II")).otherwise("stage")
     return {
         name: frame.with_columns(
-            months=pl.when(place >= pl.when(is_woman).then(1).otherwise(3)).then("months"),
+            months=pl.when(place >= pl.when(is_woman).then(1).otherwise(6)).then("months"),
             stage=pl.when(is_woman & (place == 5)).then(pl.lit("III")).otherwise(stage),
         )
         for name, frame in patients().items()

@@ -68,9 +68,9 @@ def test_each_analysis_has_its_own_complete_rows_and_a_large_loss_is_announced(t
     assert_pooled(run.table("dose", "coefficients")["estimate"], "age ~ dose", frames.values())
     young = sum(frame.select((pl.col("age") < 60).sum()).item() for frame in frames.values())
     assert tables_in(run.page)["Analysis"] == {
-        "all": ["500", "0", "0", "0", "500", "500"],
-        "dose": ["500", "0", "200", "0", "300", "300"],
-        "old": ["500", f"{young}", "0", "0", *[f"{500 - young}"] * 2],
+        "all": ["0", "0", "500", "500"],
+        "dose": ["0", "200", "300", "300"],
+        "old": [f"{young}", "0", *[f"{500 - young}"] * 2],
     }
     assert "Many eligible rows were left out: 40% in dose." in run.page
 
@@ -78,9 +78,10 @@ def test_each_analysis_has_its_own_complete_rows_and_a_large_loss_is_announced(t
 def test_a_few_set_aside_are_counted_but_cannot_be_worked_out(tmp_path):
     frames = lacking(patients(), "dose", ROW == 7)
     run = run_study(tmp_path, frames, plan_of(DATA, linear("a"), linear("b", "age ~ dose")))
-    flow = tables_in(run.page)["Analysis"]
-    assert flow["a"] == ["about 300", "0", "0", "<5", "297", "297"]
-    assert flow["b"] == ["about 300", "0", "<5", "0", "297", "297"]
+    tables = tables_in(run.page)
+    assert [*tables["Rows"].values()] == [["about 300"], ["<5"], ["297"]]
+    assert tables["Analysis"]["a"] == tables["Analysis"]["b"] == ["0", "0", "297", "297"]
+    assert "Column" not in tables
     listed = pl.read_csv(run.save("h01") / "rows-of-this-hospital.csv")
     assert listed.filter(a=0).rows() == [(9, 0, 0)]
     used = [frame.drop_nulls() for frame in frames.values()]
@@ -90,7 +91,7 @@ def test_a_few_set_aside_are_counted_but_cannot_be_worked_out(tmp_path):
 def test_a_gap_in_a_column_that_only_table_1_has_costs_no_patient(tmp_path):
     frames = lacking(patients(), "dose", ROW == 7)
     run = run_study(tmp_path, frames, plan_of(DATA, TABLE, linear("a", "pressure ~ age + sex")))
-    assert [row[4] for row in tables_in(run.page)["Analysis"].values()] == ["300", "300"]
+    assert [row[2] for row in tables_in(run.page)["Analysis"].values()] == ["300", "300"]
 
 
 def test_every_table_and_figure_is_a_file_and_text_stays_text(tmp_path):

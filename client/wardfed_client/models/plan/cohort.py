@@ -93,7 +93,7 @@ class Plan(TableCohort):
         all_ = yield {
             "checks": self._checked(census, ~settled.aside),
             "sets": settled.remembering,
-            "flow": flow.counted(self.rows, self.patients, self._rows, settled.aside),
+            "flow": flow.counted(Cases(self.rows, self.keys), self.data, self._rows, settled.aside),
             "analyses": programs,
         }
         failures = {name: each for name, each in all_["analyses"].items() if isinstance(each, str)}

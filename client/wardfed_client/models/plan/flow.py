@@ -1,102 +1,95 @@
 """The flow of patients, from the rows that were read to those that each analysis used."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from wardfed_client.algorithms.blocks import Blocks, summed
-from wardfed_client.contract import Keys
-from wardfed_client.data.tables.rows import Mask, Rows
+from wardfed_client.algorithms.blocks import summed
+from wardfed_client.data.tables.rows import Mask
+from wardfed_client.models.analysis import Cases
 from wardfed_client.program import Program
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.small_counts import ShownCounts, is_small, shown
 from wardfed_client.settings.sections import Data
 from wardfed_common.crypto.fixed_point import Vector
 
-MANY_LOST = 0.1  # of an analysis's rows
+MANY_LOST = 0.1  # of an analysis's eligible rows
 
 
 @dataclass(frozen=True)
 class Flow:
-    excluded: float
-    """By the study's conditions."""
-    incomplete: float
-    """Before any analysis."""
+    study: Vector
+    """Rows that are not eligible, that lack a value, that are set aside, and that are left."""
     missing: Vector
     analyses: Mapping[str, Vector]
-    """Rows that it is not about, that lack a value, set aside, and analysed; and patients."""
-
-    @property
-    def read(self) -> float:
-        return float(self.excluded + self.incomplete + next(iter(self.analyses.values()))[:4].sum())
+    """Of those left: not eligible, lacking a value, and analysed; and the patients analysed."""
 
 
 def counted(
-    rows: Rows, patients: Keys, analyses: Mapping[str, tuple[Mask, Mask]], aside: Mask
+    cases: Cases, data: Data, analyses: Mapping[str, tuple[Mask, Mask]], aside: Mask
 ) -> Program[Flow]:
     def counts(about: Mask, complete: Mask) -> list[int]:
-        used = complete & ~aside
-        parts = ~about, about & ~complete, complete & aside, used
-        return [*map(np.count_nonzero, parts), len(np.unique(patients[used]))]
+        parts = [each & ~aside for each in (~about, about & ~complete, complete)]
+        return [*map(np.count_nonzero, parts), len(np.unique(cases.patients[parts[-1]]))]
 
-    ours: Blocks = {
-        "read": np.array([rows.excluded, rows.dropped]),
-        "missing": rows.missing,
+    rows = cases.rows
+    ours = {
+        "study": np.array([rows.excluded, rows.dropped, aside.sum(), (~aside).sum()]),
+        "missing": rows.missing - [np.isnan(rows.columns[c][aside]).sum() for c in data.used],
         "analyses": np.array([counts(*each) for each in analyses.values()]),
     }
     total = yield from summed(ours)
-    excluded, incomplete = total["read"]
-    each = dict(zip(analyses, total["analyses"], strict=True))
-    return Flow(excluded, incomplete, total["missing"], each)
+    return Flow(
+        total["study"], total["missing"], dict(zip(analyses, total["analyses"], strict=True))
+    )
 
 
-def flow_section(flow: Flow, names: Sequence[str], data: Data, counts: ShownCounts) -> Section:
-    least = data.smallest_count
-    rows = [_line(flow, name, least) for name in names]
-    for name in names:
-        counts.may_show({}, flow.analyses[name][3])
-    header = ["Analysis", "Rows read", "Not eligible", "Missing a value", "Set aside", "Analysed"]
-    header.append("Patients")
-    note = "No value was filled in."
-    if any(each[2] for each in flow.analyses.values()):
-        note += (
-            " Rows are set aside where two sums would differ by so few patients that subtracting "
-            "them would show a record."
-        )
-    if any("about" in cell for row in rows for cell in row[1:]):
-        note += f" Counts are rounded where they would give away one under {least}."
-    return Section("Patients", [Table(header, rows, note, name="flow"), *_missing(flow, data)])
+def flow_section(flow: Flow, data: Data, is_plan: bool, counts: ShownCounts) -> Section:
+    """A count is rounded where it would give a small one away."""
+    least, (excluded, incomplete, aside, left) = data.smallest_count, flow.study
+    each = np.array([*flow.analyses.values()])
+    hides_column, hides_analysis = (is_small(n, least).any() for n in (flow.missing, each[:, :2]))
+    hides_any = is_small(flow.study, least).any() or hides_analysis
+
+    def cell(count: float, is_rounded: bool | np.bool_ = False) -> str:
+        about = f"about {2 * least * np.floor(count / (2 * least) + 0.5):,.0f}"
+        return about if is_rounded and count >= least else shown(count, least)
+
+    lines = [
+        ["Read", cell(flow.study.sum(), hides_any or (hides_column and incomplete > 0))],
+        ["Not eligible", cell(excluded)],
+        ["Missing a value", cell(incomplete, hides_column)],
+        ["Set aside", cell(aside)],
+        ["Left for the analyses" if is_plan else "Analysed", cell(left, hides_analysis)],
+    ]
+    note = "No value was filled in." + bool(aside) * (
+        " Rows are set aside where two sums would differ by so few patients that subtracting them "
+        "would show a record."
+    )
+    parts = [Table(["Rows", "Count"], [row for row in lines if row[1] != "0"], note, "flow")]
+    if is_plan:
+        rows = [
+            [name, *(cell(n, hides_analysis) for n in line[:2]), *map(cell, line[2:])]
+            for name, line in flow.analyses.items()
+        ]
+        header = ["Analysis", "Not eligible", "Missing a value", "Analysed", "Patients"]
+        parts.append(Table(header, rows, name="flow-by-analysis"))
+    for analysed in each[:, 2]:
+        counts.may_show({}, analysed)
+    missing = [[data.title(c), cell(n)] for c, n in zip(data.used, flow.missing, strict=True) if n]
+    parts += [Table(["Column", "Missing"], missing, name="missing")] * bool(missing)
+    return Section("Patients", parts)
 
 
-def _line(flow: Flow, name: str, least: int) -> list[str]:
-    """With a small loss, the exact rows read would give it away. So would other analyses' lines."""
-    other, lacking, aside, analysed, patients = flow.analyses[name]
-    losses = flow.excluded + other, flow.incomplete + lacking, aside
-    every = np.array([*flow.analyses.values()])[:, :3] + [flow.excluded, flow.incomplete, 0]
-    is_rounded = is_small(every, least).any() or is_small(flow.missing, least).any()
-    cells = [_about(each, least) if is_rounded else f"{each:,.0f}" for each in (flow.read, *losses)]
-    return [name, *cells, shown(analysed, least), shown(patients, least)]
-
-
-def _about(count: float, least: int) -> str:
-    if count < least:
-        return shown(count, least)
-    return f"about {2 * least * np.floor(count / (2 * least) + 0.5):,.0f}"
-
-
-def _missing(flow: Flow, data: Data) -> Iterator[Table]:
-    counts = zip(data.used, flow.missing, strict=True)
-    if rows := [[data.title(name), shown(n, data.smallest_count)] for name, n in counts if n]:
-        yield Table(["Column", "Missing"], rows, "Among the eligible rows.", name="missing")
-
-
-def warnings(flow: Flow, names: Sequence[str]) -> list[str]:
-    lost = {}
-    for name in names:
-        _, lacking, aside, analysed, _ = flow.analyses[name]
-        lost[name] = 1 - analysed / max(flow.incomplete + lacking + aside + analysed, 1)
-    many = [f"{share:.0%} in {name}" for name, share in lost.items() if share >= MANY_LOST]
+def warnings(flow: Flow, is_plan: bool) -> list[str]:
+    _, incomplete, aside, left = flow.study
+    shares = {
+        name * is_plan: 1 - left / (incomplete + aside + left) * analysed / (lacking + analysed)
+        for name, (_, lacking, analysed, _) in flow.analyses.items()
+        if analysed
+    }
+    many = [f"{x:.0%}" + f" in {name}" * is_plan for name, x in shares.items() if x >= MANY_LOST]
     return [
         f"Many eligible rows were left out: {', '.join(many)}. If those patients differ from the "
         "rest, the results are biased. The section Patients has the causes."

@@ -85,7 +85,7 @@ def _allowed(
     """
     sizes = cells[0].sum(axis=0)
     is_free = sizes == 0
-    is_free[sizes > 0] = ~hidden_rows(cells.reshape(-1, len(levels)).T[sizes > 0], counts.least)
+    is_free[sizes > 0] = ~hidden_rows(np.concatenate(cells).T[sizes > 0], counts.least)
     for place in np.argsort(-sizes, kind="stable"):
         each = zip(groups, cells[0, :, place], strict=False)
         asked = [({**group, **levels[place]}, count) for group, count in each]

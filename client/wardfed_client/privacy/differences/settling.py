@@ -72,7 +72,7 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     groups = np.array([np.isin([*offer.columns], [*g.values]) for g in offer.groups])
     tries, view = Counter[tuple[tuple[int, ...], int | None]](), None
     objected = np.zeros(own.today, bool)
-    for pass_ in range(MOST_PASSES if len(own.sets) > 1 else 0):
+    for pass_ in range(MOST_PASSES if len(own.sets) > len({*today.fold}) else 0):
         ours = {**known, "own": known["own"][:, 0], "overlaps": upper(own.overlaps)}
         view = _view((yield from summed(ours)), today, is_number)
         if not (faults := _small(view)):

@@ -2,9 +2,9 @@
 
     python benchmarks/tables.py [ROWS]
 
-Preparing is everything before the first round: parsing, checks, the record of the rows, the first sums
-and the standardised design matrix. The synthetic table has 50 columns: 39 numbers, 10 with levels and
-the label. Each measurement is a process of its own, and the best of three.
+Preparing is everything before the first round: parsing, checks, the record of the rows, the first
+sums and the standardised design matrix. The synthetic table has 50 columns: 39 numbers, 10 with
+levels and the label. Each measurement is a process of its own, and the best of three.
 """
 
 import multiprocessing
@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 def write(folder: Path, rows: int) -> None:
     random = np.random.default_rng(0)
-    numbers = {name: random.normal(100, 20, rows).round(2) for name in NUMERIC}
+    numbers = {name: np.abs(random.normal(100, 20, rows)).round(2) for name in NUMERIC}
     numbers[NUMERIC[0]][::100] = np.nan
     levels = {
         name: pl.Series(names).gather(random.integers(len(names), size=rows))

@@ -10,6 +10,7 @@ from harness import shared
 from table_studies import patient_study, patients, plan_of, run_study, study_of
 from wardfed_client.data.tables.rows import Rows
 from wardfed_client.models.regression import magnitudes
+from wardfed_client.models.regression.splines import bend
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.prediction.predict import predict
 from wardfed_common.errors import StudyError, WardfedError
@@ -190,3 +191,19 @@ def test_a_study_that_ends_during_a_splines_quantiles_keeps_its_other_fits(tmp_p
     run = run_study(tmp_path, patients(), study, most_sums=sums)
     assert run.table("line", "coefficients")["estimate"][1] > 0
     assert failures(run) == {"bent": "the study ended before it did"}
+
+
+def test_a_spline_of_a_skewed_column_with_tied_quantiles_is_fitted(tmp_path):
+    """Its bends are all but collinear. The answer is least squares by the singular values."""
+    skewed = (pl.col("dose") ** 3.5 / 10).floor()
+    frames = {name: frame.with_columns(dose=skewed) for name, frame in patients().items()}
+    run = run_study(tmp_path, frames, plan_of(DATA, linear("m", "rcs(dose, 7)")))
+    saved = json.loads((run.save() / "analyses/m/model/model.json").read_bytes())
+    knots, rows = saved["formula"]["terms"][0][0]["knots"], pl.concat(frames.values())
+    x, y = rows["dose"].to_numpy(), rows["pressure"].to_numpy()
+    basis = np.column_stack([x**0, x, *(bend(x, knots, k) for k in range(len(knots) - 2))])
+    estimates, (squares,), *_ = np.linalg.lstsq(basis, y)
+    assert 3 < len(knots) < 7
+    np.testing.assert_allclose(run.table("m", "coefficients")["estimate"], estimates, rtol=1e-6)
+    ratio = (y.var() * 300 / squares - 1) * (300 - len(knots)) / (len(knots) - 1)
+    assert run.table("m", "tests")["statistic"][0] == pytest.approx(ratio)

@@ -72,10 +72,14 @@ class Results:
     solution: Solution
     subgroups: Mapping[str, subgroups.Subgroups | str]
     against: tuple[Estimates | None, str] | None = None
+    has_curves: bool = True
+    """Those of ROC and calibration."""
 
     def __call__(self, folder: Path, outcome: Outcome, counts: ShownCounts) -> Chapter:
         found = self.against and comparison(self.solution.estimates, *self.against, outcome)
-        return write_results(folder, self.solution, self.subgroups, found, outcome, counts)
+        return write_results(
+            folder, self.solution, self.subgroups, found, self.has_curves, outcome, counts
+        )
 
 
 def model_analysis(site: Site) -> Regression:
@@ -95,14 +99,21 @@ def regression_analysis(site: Site, settings: analyses.Analysis) -> Regression:
 def compared(
     found: Mapping[str, Findings], settings: Sequence[analyses.Analysis]
 ) -> Mapping[str, Findings]:
-    """The same findings, where each analysis with `compare` also writes its test."""
-    ours = {name: each.write for name, each in found.items() if isinstance(each.write, Results)}
+    """The same findings, where each analysis with `compare` also writes its test.
+
+    Only each outcome's largest model keeps its curves, as the others' would be much the same.
+    """
+    asked = {each.name: each.compare for each in settings}
+    writers = {name: each.write for name, each in found.items() if name in asked}
+    ours = {name: each for name, each in writers.items() if isinstance(each, Results)}
+    fits = {name: each.solution.estimates for name, each in ours.items()}
+    ranked = sorted(fits, key=lambda name: len(fits[name].centre))
+    largest = {(fits[n].design.spec.kind, fits[n].design.spec.label): n for n in ranked}.values()
     changed = {**found}
-    for each in settings:
-        if each.compare and each.name in ours:
-            other = ours[each.compare].solution.estimates if each.compare in ours else None
-            write = replace(ours[each.name], against=(other, each.compare))
-            changed[each.name] = replace(found[each.name], write=write)
+    for name, results in ours.items():
+        against = (fits.get(other), other) if (other := asked[name]) else None
+        write = replace(results, against=against, has_curves=name in largest)
+        changed[name] = replace(found[name], write=write)
     return changed
 
 

@@ -13,7 +13,7 @@ from wardfed_client.data.tables.rows import Rows
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.families.family import Family, Sample
 from wardfed_client.models.regression.specification import Specification
-from wardfed_client.models.regression.terms import Term
+from wardfed_client.models.regression.terms import Term, mixing
 from wardfed_client.settings.sections import Data
 from wardfed_client.settings.study import Study
 from wardfed_common.crypto.fixed_point import Vector
@@ -81,6 +81,10 @@ class Design:
     def family(self) -> Family:
         return family_of(self.spec).given(self.latest)
 
+    @cached_property
+    def mixing(self) -> Vector:
+        return mixing(self.terms)
+
     @property
     def task(self) -> Task:
         return self.family.task(self.scaling.label_deviation)
@@ -116,7 +120,7 @@ class Design:
         x[:, :ones] = 1.0
         for place, term in enumerate(self.terms):
             column = x[:, ones + place]
-            np.subtract(term.values(rows.columns), scaling.mean[place], out=column)
+            np.subtract(term.as_fitted(rows.columns), scaling.mean[place], out=column)
             column /= scaling.deviation[place]
         y = (rows.columns[self.spec.label] - scaling.label_mean) / scaling.label_deviation
         sample, offset = self.family.sample(x, y, rows.columns), self.spec.offset(rows.columns)

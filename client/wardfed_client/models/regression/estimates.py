@@ -63,18 +63,21 @@ class Estimates:
         )
 
     @cached_property
-    def values(self) -> Vector:
+    def covariance(self) -> Vector:
         """Of the shared coefficients, in their own units."""
-        design = self.design
-        return inference.in_original_units(design, self.centre, design.has_intercept).ravel()
+        matrix = inference.to_original(self.design, self.design.has_intercept)
+        return inference.covariance(self.design, self.sums, self.has_inverse, matrix)
 
     @cached_property
-    def covariance(self) -> Vector:
-        return inference.covariance(self.design, self.sums, self.has_inverse)
+    def _as_fitted(self) -> tuple[Vector, Vector]:
+        """Slopes and their covariance, with splines still orthogonal, so that no digits cancel."""
+        units = inference.units(self.design)
+        covariance = inference.covariance(self.design, self.sums, self.has_inverse, np.diag(units))
+        return units * self.centre, covariance
 
     @cached_property
     def coefficients(self) -> list[inference.Coefficient]:
-        """The shared ones first, in the order of `values`."""
+        """The shared ones first, in the order of `covariance`."""
         return inference.coefficient_table(self.design, self.centre, self.sums, self.has_inverse)
 
     @property
@@ -111,15 +114,19 @@ class Estimates:
         return [[start + term for term in terms] for start in starts]
 
     def combined(self, places: Sequence[int], weights: Vector) -> tuple[Vector, Vector]:
-        """The estimates and the covariance of weighted sums of some coefficients, one a row."""
-        covariance = self.covariance[np.ix_(places, places)]
+        """Estimates and covariance of sums of slopes as they are fitted: a row of weights each."""
+        values, covariance = self._at(places)
         half = np.array([times(covariance, row) for row in weights])
-        return times(weights, self.values[[*places]]), np.array([times(half, w) for w in weights])
+        return times(weights, values), np.array([times(half, row) for row in weights])
+
+    def _at(self, places: Sequence[int]) -> tuple[Vector, Vector]:
+        values, covariance = self._as_fitted
+        return values[[*places]], covariance[np.ix_(places, places)]
 
     def wald(self, name: str, terms: Sequence[int], weights: Vector | None = None) -> Test:
         """That these terms' coefficients are 0 in every output, or that their weighted sums are."""
         places = [place for output in self.places(terms) for place in output]
-        values, covariance = self.values[places], self.covariance[np.ix_(places, places)]
+        values, covariance = self._at(places)
         if weights is not None:
             every = np.kron(np.eye(self.design.family.outputs), weights).astype(float)
             values, covariance = self.combined(places, every)

@@ -50,8 +50,8 @@ class Coefficient:
 def to_original(design: Design, with_intercept: bool) -> Vector:
     """The matrix from standardised coefficients to those in the columns' own units."""
     mean, deviation = np.array([design.scaling.mean, design.scaling.deviation])
-    matrix = np.diag(np.concatenate([[1.0], 1 / deviation]))
-    matrix[0, 1:] = -mean / deviation
+    matrix = np.eye(1 + len(mean))
+    matrix[0, 1:], matrix[1:, 1:] = -mean / deviation, design.mixing / deviation
     one_output = matrix if with_intercept else matrix[1:, 1:]
     return design.scaling.label_deviation * np.kron(np.eye(design.family.outputs), one_output)
 
@@ -84,11 +84,12 @@ def inference_sums(
     at = fit.penalised(plain, coefficients)
     blocks = {"loss": np.array([plain.loss]), "hessian": weight * upper(at.hessian)}
     if design.is_clustered:
-        influence = to_original(design, design.has_intercept) @ (inverse @ (weight * at.gradient))
-        # In standardised units, where the wide format has the resolution for it.
-        influence /= _units(design)
-        products = upper(np.outer(influence, influence))
-        blocks["clustered"] = products if has_covariance(design) else np.square(influence)
+        influence = inverse @ (weight * at.gradient)
+        if has_covariance(design):
+            blocks["clustered"] = upper(np.outer(influence, influence))
+        else:  # in standardised units, where the wide format has the resolution for it
+            original = to_original(design, design.has_intercept) @ influence
+            blocks["clustered"] = np.square(original / units(design))
     if design.own_intercepts:
         slots = np.zeros((len(design.hospitals), 3, design.family.outputs))
         if _hides_a_patient(design, fit):
@@ -120,7 +121,8 @@ def coefficient_table(
     design: Design, centre: Vector, sums: Blocks | None, has_inverse: bool
 ) -> list[Coefficient]:
     estimates = in_original_units(design, centre, design.has_intercept)
-    errors = np.sqrt(covariance(design, sums, has_inverse).diagonal()).reshape(estimates.shape)
+    variances = covariance(design, sums, has_inverse, to_original(design, design.has_intercept))
+    errors = np.sqrt(variances.diagonal()).reshape(estimates.shape)
     terms, degrees = [None] * design.has_intercept + [*design.terms], error_degrees(design)
     table = [
         Coefficient(term.name if term else INTERCEPT, outcome, estimate, error, degrees, term)
@@ -160,8 +162,8 @@ def has_covariance(design: Design) -> bool:
     return not design.is_clustered or design.clusters >= hospitals_for_covariance(design)
 
 
-def covariance(design: Design, sums: Blocks | None, has_inverse: bool) -> Vector:
-    """Of the shared coefficients, in their own units. NaN wherever it is not known."""
+def covariance(design: Design, sums: Blocks | None, has_inverse: bool, matrix: Vector) -> Vector:
+    """Of the shared coefficients, which `matrix` gives their own units. NaN where it is unknown."""
     unknown = np.full((len(design.shared_terms),) * 2, nan)
     if sums is None or (design.is_clustered and not has_inverse):
         return unknown
@@ -169,12 +171,10 @@ def covariance(design: Design, sums: Blocks | None, has_inverse: bool) -> Vector
         clusters, rows, correction = design.clusters, design.rows, 1.0
         if design.family.corrects_clusters:  # as Stata and statsmodels do
             correction = clusters / (clusters - 1) * (rows - 1) / max(1, spare_rows(design))
-        total, units = sums["clustered"], _units(design)
-        if not has_covariance(design):
-            np.fill_diagonal(unknown, total)
-        matrix = symmetric(total) if has_covariance(design) else unknown
-        return correction * matrix * np.outer(units, units)
-    matrix = to_original(design, design.has_intercept)
+        if has_covariance(design):
+            return correction * symmetric(upper(matrix @ symmetric(sums["clustered"]) @ matrix.T))
+        np.fill_diagonal(unknown, correction * sums["clustered"] * np.square(units(design)))
+        return unknown
     bread = matrix @ sweep(symmetric(sums["hessian"])).inverse
     if not design.is_sandwich:
         return _dispersion(design, sums) * symmetric(upper(bread @ matrix.T))
@@ -204,7 +204,7 @@ def _dispersion(design: Design, sums: Blocks | None) -> float:
     return 2 * sums["loss"][0] / spare_rows(design) if spare_rows(design) > 0 else nan
 
 
-def _units(design: Design) -> Vector:
+def units(design: Design) -> Vector:
     return to_original(design, design.has_intercept).diagonal()
 
 

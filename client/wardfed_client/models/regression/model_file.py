@@ -50,8 +50,9 @@ def write_model(
     if design.has_intercept:
         tensors["bias"] = original[:, 0]
     else:  # the average patient has the overall rate, or a hazard ratio of 1
-        overall = design.null_intercepts() + design.scaling.label_mean
-        tensors["bias"] = overall - times(weight, np.array(design.scaling.mean))
+        slopes = centre.reshape(design.family.outputs, -1)
+        whole = np.column_stack([design.null_intercepts(), slopes]).ravel()
+        tensors["bias"] = in_original_units(design, whole, with_intercept=True)[:, 0]
     hospitals: list[str] = []
     if sums is not None and design.own_intercepts:
         is_shared, intercepts = sums["intercepts"][:, 0, 0] > 0, sums["intercepts"][:, 1]

@@ -29,6 +29,7 @@ from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError
 
 CURVE_SHARES = (0.05, 0.5, 0.95)
+FEWEST_KNOTS = 3
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ def prepared(spec: Specification, cases: Cases, held: Mask, hospitals: int) -> P
     spans, knots = {}, {}
     for each in spec.splines:
         spans[each], at = np.split(found[written([each])], [len(CURVE_SHARES)])
-        if not (np.diff(at) > 0).all():
-            raise StudyError(
-                f"too many patients share a value for {written([each])} to have distinct knots at "
-                "its quantiles: ask for fewer knots, or say where they are"
-            )
         if len(at):
-            knots[each] = (*(yield Kept(at)).tolist(),)
+            if len(np.unique(at)) < FEWEST_KNOTS:
+                raise StudyError(
+                    f"too many patients share a value for {written([each])} to have three distinct "
+                    "knots at its quantiles: say where the knots are, or use no spline"
+                )
+            knots[each] = (*np.unique((yield Kept(at))).tolist(),)
     before, spec = spec, replace(spec, knots=knots)
     if magnitudes.computed(spec).keys() != magnitudes.computed(before).keys():
         yield from _checked(spec, cases.rows, held, hospitals, {})

@@ -7,7 +7,6 @@ before anyone could know that the level is rare.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
-from statistics import pvariance
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,7 @@ from wardfed_client.data import repeats
 from wardfed_client.data.tables.rows import Columns, Mask, Rows
 from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.specification import Specification
+from wardfed_client.models.regression.splines import orthogonal
 from wardfed_client.models.regression.terms import Factor, Term, level_factor
 from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
 from wardfed_common.errors import WardfedError
@@ -146,7 +146,7 @@ def scaling(total: Blocks, spec: Specification) -> Scaling:
         mean, variance = mean_and_variance(total, factor.column)
         if factor.bend is None:
             return mean, variance
-        return factor.of(np.array([mean]))[0], pvariance(factor.of(np.array(factor.knots)).tolist())
+        return factor.as_fitted(np.array([mean]))[0], orthogonal(factor.knots)[1][factor.bend + 1]
 
     means, variances = [], []
     for term in spec.terms:

@@ -5,7 +5,9 @@ beyond the outer two.
 """
 
 from collections.abc import Sequence
-from math import inf
+from functools import cache
+from itertools import combinations, pairwise
+from math import fsum, inf
 
 import numpy as np
 
@@ -30,6 +32,24 @@ def bend(x: Vector, knots: Sequence[float], index: int) -> Vector:
     curve = cube(own) - cube(before) * ((last - own) / (last - before))
     line = 3 * (last - own) * (before - own) * np.maximum(x - last, 0)
     return np.asarray((curve + line) / ((last - knots[0]) * (last - knots[0])))
+
+
+@cache
+def orthogonal(knots: tuple[float, ...]) -> tuple[Vector, Vector]:
+    """Each basis function less what earlier ones explain: rows of weights, and their variances.
+
+    A fit runs on these: with a skewed column's knots, the bends differ only in their last digits.
+    Patients are taken to lie evenly between each two knots, so that no sum is needed.
+    """
+    inner = [low + (high - low) * step / 8 for low, high in pairwise(knots) for step in range(8)]
+    x = np.array([*inner, knots[-1], 2 * knots[-1] - knots[-2]])
+    basis = [x, *(bend(x, knots, index) for index in range(len(knots) - 2))]
+    rests, weights = [each - fsum(each) / len(x) for each in basis], np.eye(len(basis))
+    for earlier, later in combinations(range(len(basis)), 2):
+        slope = fsum(rests[later] * rests[earlier]) / fsum(rests[earlier] * rests[earlier])
+        rests[later] = rests[later] - slope * rests[earlier]
+        weights[later] -= slope * weights[earlier]
+    return weights, np.array([fsum(rest * rest) / len(x) for rest in rests])
 
 
 def stretches(knots: Sequence[float]) -> list[tuple[float, float]]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product
+from itertools import combinations, product
+from math import prod
 
 import numpy as np
 
 from wardfed_client.data.tables.rows import Columns
-from wardfed_client.models.regression.splines import bend
+from wardfed_client.models.regression.splines import bend, orthogonal
 from wardfed_client.settings.formula import Formula, Variable
 from wardfed_common.crypto.fixed_point import Vector
 
@@ -32,6 +33,21 @@ class Factor:
             return bend(values, self.knots, self.bend)
         return values if self.level is None else (values == self.level).astype(float)
 
+    def as_fitted(self, values: Vector) -> Vector:
+        """The same, but that a bend is made `orthogonal`."""
+        if self.bend is None:
+            return self.of(values)
+        first, *weights = orthogonal(self.knots)[0][self.bend + 1, : self.bend + 2]
+        bends = (weight * bend(values, self.knots, k) for k, weight in enumerate(weights))
+        return reduce(np.add, bends, first * values)
+
+    def weight_of(self, other: "Factor") -> float:
+        """In this one as it is fitted. Both are of one variable."""
+        if self.bend is None:
+            return float(self == other)
+        place = 0 if other.bend is None else other.bend + 1
+        return float(orthogonal(self.knots)[0][self.bend + 1, place])
+
 
 @dataclass(frozen=True)
 class Term:
@@ -54,6 +70,9 @@ class Term:
     def values(self, columns: Columns) -> Vector:
         return reduce(np.multiply, (factor.of(columns[factor.column]) for factor in self.factors))
 
+    def as_fitted(self, columns: Columns) -> Vector:
+        return reduce(np.multiply, (each.as_fitted(columns[each.column]) for each in self.factors))
+
 
 def terms_of(formula: Formula, levels: Levels, knots: Knots) -> tuple[Term, ...]:
     return tuple(
@@ -61,6 +80,15 @@ def terms_of(formula: Formula, levels: Levels, knots: Knots) -> tuple[Term, ...]
         for place in range(len(formula.terms))
         for factors in product(*_coded(formula, place, levels, knots))
     )
+
+
+def mixing(terms: Sequence[Term]) -> Vector:
+    """The matrix from the coefficients of terms as they are fitted to those of the terms."""
+    matrix = np.eye(len(terms))
+    for (row, term), (column, fitted) in combinations(enumerate(terms), 2):
+        if term.variables == fitted.variables and fitted.bends:
+            matrix[row, column] = prod(map(Factor.weight_of, fitted.factors, term.factors))
+    return matrix
 
 
 def written(variables: Sequence[Variable], title: Callable[[str], str] = str) -> str:
@@ -93,8 +121,7 @@ def _coded(formula: Formula, place: int, levels: Levels, knots: Knots) -> Iterat
             yield [level_factor(column, levels, k) for k in range(first, len(levels[column]))]
             continue
         given = variable.knots or ()
-        count, at = (
-            (given, knots.get(variable, ())) if isinstance(given, int) else (len(given), given)
-        )
+        at = knots.get(variable, ()) if isinstance(given, int) else given
+        count = len(at) or (given if isinstance(given, int) else 0)
         bends = [Factor(column, column + "'" * (k + 1), bend=k, knots=at) for k in range(count - 2)]
         yield [Factor(column, column), *bends]

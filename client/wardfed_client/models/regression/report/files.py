@@ -64,7 +64,7 @@ def write_inference(folder: Path, found: Estimates, tests: Sequence[Test], conve
         "converged": converged,
     }
     write_lines(folder / "fit.csv", [fit])
-    shared, several = found.coefficients[: len(found.values)], design.family.outputs > 1
+    shared, several = found.coefficients[: len(found.centre)], design.family.outputs > 1
     names = [f"{row.outcome}: " * several + row.term for row in shared]
     # The headings are users' text too, and one of them may be "term".
     header = pl.DataFrame([["term", *names]], orient="row")

@@ -34,6 +34,7 @@ def write_results(
     solution: Solution,
     subgroups: Mapping[str, Subgroups | str],
     comparison: Comparison | None,
+    has_curves: bool,
     ending: Outcome,
     counts: ShownCounts,
 ) -> Chapter:
@@ -55,7 +56,7 @@ def write_results(
         section, failures = subgroup_section(folder, found, subgroups, ending, counts)
         sections, warnings = [*sections, section], warnings + failures
     if sums is not None:
-        sections.append(_performance(found))
+        sections.append(_performance(found, has_curves))
         if design.study.training.weighting == "rows":
             sections += survival_sections(folder, design.spec, sums)
     if not design.spec.name or not outcome.converged:
@@ -70,11 +71,11 @@ def write_results(
     return Chapter(summary.strip(), sections, warnings)
 
 
-def _performance(found: Estimates) -> Section:
+def _performance(found: Estimates, has_curves: bool) -> Section:
     design, sums, spec = found.design, found.sums, found.design.spec
     assert sums is not None
     task, least = design.task, design.smallest_rows
-    is_drawn = not spec.name or len(spec.formula.terms) >= PROGNOSTIC_TERMS
+    is_drawn = not spec.name or (has_curves and len(spec.formula.terms) >= PROGNOSTIC_TERMS)
     edges = shared_bins(design, found.centres).edges(len(task.classes)) if is_drawn else None
     figures = task.figures(sums)
     return exact_performance(figures, sums, least, spec.holdout > 0, "rows", task.classes, edges)

@@ -62,7 +62,7 @@ def _curves(
     if not own:
         return
     points, degrees = {column: np.r_[reference, x]}, inference.error_degrees(design)
-    basis = np.array([term.values(points) for term in own.values()]).T
+    basis = np.array([term.as_fitted(points) for term in own.values()]).T
     for outcome, places in zip(design.family.outcomes, found.places([*own]), strict=True):
         values, covariance = found.combined(places, basis[1:] - basis[0])
         errors = np.sqrt(np.abs(covariance.diagonal()))

@@ -163,7 +163,9 @@ def _check_nested(
         > 1
     ):
         raise ValueError(f"compare: {other.name!r} needs the same outcome, offset and strata")
-    if len({each.condition and str(parse(each.condition)) for each in (analysis, other)}) > 1:
+    keeps = {each.condition and str(parse(each.condition)) for each in (analysis, other)}
+    # The smaller model may need is.na to have the same patients. Only the totals can tell.
+    if len(keeps) > 1 and "is.na" not in other.condition:
         raise ValueError(f"compare: {other.name!r} needs the same keep, to have the same patients")
     if analysis.l2 or other.l2:
         raise ValueError("compare: a likelihood-ratio test does not hold with l2")

@@ -13,7 +13,12 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 def repeated(patients: Keys) -> int:
     """How many of these rows are not their patient's first."""
-    return len(patients) - len(np.unique(patients))
+    ranked = np.sort(patients)  # many times quicker than `np.unique` on hashes
+    return int(np.count_nonzero(ranked[1:] == ranked[:-1]))
+
+
+def patient_count(patients: Keys) -> int:
+    return len(patients) - repeated(patients)
 
 
 def sums(patients: Keys, held: NDArray[np.bool_]) -> dict[str, Vector]:

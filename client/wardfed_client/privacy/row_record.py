@@ -13,7 +13,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from wardfed_client.contract import Cohort, Keys
-from wardfed_client.data.repeats import distinct
+from wardfed_client.data.repeats import distinct, patient_count
 from wardfed_client.privacy.differences.released import Released
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
@@ -78,7 +78,7 @@ def patients_of(cohort: Cohort) -> Keys:
 
 
 def count_patients(cohort: Cohort) -> int:
-    return len(np.unique(patients_of(cohort)))
+    return patient_count(patients_of(cohort))
 
 
 def describe(cohort: Cohort, folder: Path, tag: Callable[[bytes], bytes]) -> Rows:

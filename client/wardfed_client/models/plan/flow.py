@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wardfed_client.algorithms.blocks import summed
+from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases
 from wardfed_client.program import Program
@@ -31,7 +32,7 @@ def counted(
 ) -> Program[Flow]:
     def counts(about: Mask, complete: Mask) -> list[int]:
         parts = [each & ~aside for each in (~about, about & ~complete, complete)]
-        return [*map(np.count_nonzero, parts), len(np.unique(cases.patients[parts[-1]]))]
+        return [*map(np.count_nonzero, parts), patient_count(cases.patients[parts[-1]])]
 
     rows = cases.rows
     ours = {

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks, summed, symmetric, upper
 from wardfed_client.contract import Census
+from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.privacy.differences import lattice
 from wardfed_client.privacy.differences.lattice import PATIENT, Difference, Sets
@@ -57,7 +58,7 @@ class _View:
 def statistics(offer: Offer) -> Vector:
     """For the set-up sum. That of format 1 began with a count of rows, and not with −1."""
     number, sets = offer.released.next_number(), [each.rows for each in offer.subsets]
-    patients = [len(np.unique(offer.patients[rows])) for rows in sets]
+    patients = [patient_count(offer.patients[rows]) for rows in sets]
     return np.concatenate([[-1, number, number**2], offer.fingerprints(), patients])
 
 

@@ -49,13 +49,13 @@ def test_a_refusal_records_nothing():
 
 
 def trapped():
-    """Of the 21 who lack follow-up, three are women. So are three of those at stage III."""
+    """Some lack follow-up, and just three women are at stage III."""
     is_woman, place = pl.col("sex") == "F", ROW.over("sex")
     stage = pl.when(is_woman).then(pl.col("stage").replace("III", "II")).otherwise("stage")
     return {
         name: frame.with_columns(
-            months=pl.when(place >= pl.when(is_woman).then(1).otherwise(6)).then("months"),
-            stage=pl.when(is_woman & (place == 5)).then(pl.lit("III")).otherwise(stage),
+            months=pl.when(place >= 8).then("months"),
+            stage=pl.when(is_woman & (place == 9)).then(pl.lit("III")).otherwise(stage),
         )
         for name, frame in patients().items()
     }
@@ -91,7 +91,7 @@ def published(run, rows):
             if time:
                 events = [month <= time, pl.col("died") == "1", *among]
                 add(len(rows.filter(*events)), *events)
-    sizes = cells.join(rows.group_by(cells.columns).len(), cells.columns, "left", nulls_equal=True)
+    sizes = cells.join(rows.group_by(cells.columns).len(), cells.columns, "left", nulls_equal=True, maintain_order="left")
     return cells, np.array(found), sizes["len"].fill_null(0).to_numpy()
 
 
@@ -99,9 +99,9 @@ def small_counts_found(run, rows):
     cells, sets, sizes = published(run, rows)
     parts = (a & ~b for a, b in permutations(sets, 2) if not (b & ~a).any())
     differences = sum(0 < sizes[part].sum() < 5 for part in parts)
-    # Any sum and difference of any of them, for the two small cells.
-    women = cells["sex"] == "F"
-    targets = np.array([women & (cells["stage"] == "III"), women & cells["months"].is_null()])
+    # Any sum and difference of any of them, for the small cell, with or without follow-up.
+    small = (cells["sex"] == "F") & (cells["stage"] == "III")
+    targets = np.array([small, small & cells["months"].is_not_null()])
     assert (targets @ sizes).tolist() == [3, 3]
     weights = np.linalg.lstsq(sets.T.astype(float), targets.T.astype(float))[0]
     return differences, np.isclose(sets.T @ weights, targets.T).all(axis=0).sum(), len(sets)

@@ -89,6 +89,7 @@ def test_a_time_zone_leaves_the_local_date(read):
             'date_order = "dmy"',
             17928,
         ),
+        (["19-Feb-01"], "may have the year first", 'date_order = "ymd"', 17928),
         (["02.01.2019"], 'date_order = "mdy"', 'date_order = "mdy"', 17928),
         (
             ["19/02/01", "20/03/05", "13/02/02", "19/04/30"],
@@ -153,6 +154,8 @@ def test_any_date_in_the_file_shows_the_order(read):
     assert read(["02/01/2019"], other=["02/13/2019"])[0] == 17928
     text, keep = "a,b,k\n01/02/2019,,1\n13/02/2019,,0\n", [{"column": "k", "one_of": 1}]
     assert read(text, keep=keep).tolist() == [17928]
+    assert read(["31/12/20"])[0] == 18627
+    assert read(["01/02/19"], other=["13/02/55"])[0] == 17928
     line = 'date_order = { a = "dmy", b = "mdy" }'
     with pytest.raises(WardfedError, match=line):
         read(["31/12/2020"], other=["12/31/2020"])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from math import inf
 
 import polars as pl
 
@@ -44,6 +45,10 @@ class DateCell:
     serial: int | None = None
     is_short: bool = False
     """Its year has two digits."""
+
+    def days(self, order: str) -> float:
+        """Infinite if it is no date in that order."""
+        return self.readings.get(order, self.readings.get("", inf))
 
 
 def without_times(cells: pl.Series) -> pl.Series:

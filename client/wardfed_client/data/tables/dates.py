@@ -89,9 +89,9 @@ def _days(column: _Column, columns: Sequence[_Column], data: Data) -> Vector:
     own, cells = column.table.own, column.cells
     given = own.date_order.get(column.name) or own.date_order.get(EVERY_COLUMN)
     order = given or _order(column, columns)
-    days = np.array([cell.readings.get(order, cell.readings.get("", inf)) for cell in cells])
+    days = np.array([cell.days(order) for cell in cells])
     if not given:
-        _check_year_last(column, days)
+        _check_year_last(column, columns, order)
     if any(is_serial := [cell.serial is not None for cell in cells]):
         serials = np.array([cell.serial for cell in cells if cell.serial is not None])
         days[is_serial] = serials + (_origin(column, columns) - EPOCH).days
@@ -141,15 +141,17 @@ def _mixed(columns: Sequence[_Column], day_first: _Column, month_first: _Column)
     return month_first.fault(month_first.needing("mdy"), problem, remedy)
 
 
-def _check_year_last(column: _Column, days: Vector) -> None:
+def _check_year_last(column: _Column, columns: Sequence[_Column], order: str) -> None:
     """20/12/31 is also a date with the year first. Taken wrongly, dates scatter over decades."""
-    is_short = [cell.is_short for cell in column.cells]
-    other = np.array([cell.readings.get("ymd", inf) for cell in column.cells])[is_short]
-    if len(other) and np.isfinite(other).all():
-        taken = days[is_short]
-        if np.isinf(taken).any() or 2 * np.ptp(other) < np.ptp(taken):
-            remedy = 'Say date_order = "ymd", "dmy" or "mdy" in a columns file'
-            raise column.fault(is_short, "may have the year first", remedy)
+    if not any(is_short := [cell.is_short for cell in column.cells]):
+        return
+    short = [cell for each in columns for cell in each.cells if cell.is_short]
+    taken, other = (np.array([cell.days(each) for cell in short]) for each in (order, "ymd"))
+    if np.isinf(other).any() or other.max() < taken.min() - _WIDEST / 2 < inf:
+        return
+    if np.isinf(taken).any() or np.ptp(other) <= np.ptp(taken):
+        remedy = 'Say date_order = "ymd", "dmy" or "mdy" in a columns file'
+        raise column.fault(is_short, "may have the year first", remedy)
 
 
 def _check_swapped(column: _Column, days: Vector) -> None:

@@ -20,6 +20,8 @@ from wardfed_client.contract import Keys
 from wardfed_client.program import Program, Sum
 from wardfed_common.crypto.fixed_point import Vector
 
+_Places = NDArray[np.intp]
+
 _POWERS = np.array([float(f"1e{power}") for power in range(-15, 16)])
 _FIRST_EDGES = np.r_[-inf, -_POWERS[::-1], 0, nextafter(0, 1), _POWERS, inf]
 _LARGEST_SQUARED = 1e10  # a sum of larger squares might not fit its format
@@ -57,10 +59,12 @@ def bounded(
     They are NaN for fewer patients than `smallest_count`, and for a quantile beyond ±10¹⁵.
     """
     shares = np.asarray(probabilities, float)
+    again = np.count_nonzero(np.diff(np.sort(patients)) == 0)
+    whose = np.unique(patients, return_inverse=True)[1] if again else None
     total = yield {
-        "bins": Sum(partial(_counts, values, patients, _FIRST_EDGES, True)),
+        "bins": Sum(partial(_counts, values, whose, _FIRST_EDGES, True)),
         "moments": Sum(lambda: moments(np.clip(values, -_LARGEST_SQUARED, _LARGEST_SQUARED))),
-        "patients": Sum(lambda: [len(np.unique(patients))]),
+        "patients": Sum(lambda: [len(values) - again]),
     }
     counts = total["bins"].reshape(2, -1)
     rows, people = counts[0].sum(), total["patients"].item()
@@ -81,7 +85,7 @@ def bounded(
         fine = _FINE_ENOUGH * spread * (cut >= _USUAL_CUTS)
         wide = [at for at in sorted(set(held.ravel().tolist())) if fine < bins[at].width < inf]
         cuts = {
-            str(at): _cut(values, patients, bins[at], grid, repeats)
+            str(at): _cut(values, whose, bins[at], grid, repeats)
             for at in wide
             if (grid := _grid(bins, at, reach, smallest_count)) is not None
         }
@@ -91,7 +95,7 @@ def bounded(
     return np.asarray(lower + (places - ranks[0]) * (upper - lower))
 
 
-def _located(bins: Sequence[Bin], ranks: Vector) -> tuple[NDArray[np.intp], Vector]:
+def _located(bins: Sequence[Bin], ranks: Vector) -> tuple[_Places, Vector]:
     """The bin of each rank, from 0; and the least, the likely and the most that its value is."""
     low, high, rows = np.array([(each.low, each.high, each.rows) for each in bins]).T
     low, high = np.where(np.isfinite(high - low), [low, np.nextafter(high, -inf)], np.nan)
@@ -124,7 +128,7 @@ def _grid(bins: Sequence[Bin], at: int, reach: tuple[float, float], least: int) 
 
 
 def _cut(
-    values: Vector, patients: Keys, whole: Bin, grid: Vector, repeats: bool
+    values: Vector, whose: _Places | None, whole: Bin, grid: Vector, repeats: bool
 ) -> Program[list[Bin]]:
     edges = np.r_[whole.low, grid, whole.high]
 
@@ -133,7 +137,7 @@ def _cut(
         return [not np.isin(inside, edges).all()]
 
     total = yield {
-        "bins": Sum(partial(_counts, values, patients, edges, repeats)),
+        "bins": Sum(partial(_counts, values, whose, edges, repeats)),
         "between": Sum(between_edges),
     }
     counts = total["bins"].reshape(1 + repeats, -1)
@@ -143,13 +147,14 @@ def _cut(
     return [replace(piece, high=nextafter(piece.low, inf)) for piece in pieces]
 
 
-def _counts(values: Vector, patients: Keys, edges: Vector, repeats: bool) -> Vector:
+def _counts(values: Vector, whose: _Places | None, edges: Vector, repeats: bool) -> Vector:
     """The rows in each bin; and with `repeats`, then its patients."""
     inside = (edges[0] <= values) & (values < edges[-1])
     places = [np.searchsorted(edges, values[inside], side="right") - 1]
-    if repeats:
-        patient = np.unique(patients[inside], return_inverse=True)[1]
-        places.append(np.unique(patient * len(edges) + places[0]) % len(edges))
+    if repeats and whose is not None:
+        places.append(np.unique(whose[inside] * len(edges) + places[0]) % len(edges))
+    elif repeats:
+        places.append(places[0])
     return np.concatenate([np.bincount(each, minlength=len(edges) - 1) for each in places])
 
 

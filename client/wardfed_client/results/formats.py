@@ -2,7 +2,6 @@
 
 from math import isfinite
 
-from wardfed_client.algorithms.round_numbers import round_step as round_step
 from wardfed_client.settings.sections import Data
 
 NONE = "–"

@@ -27,7 +27,17 @@ def test_the_table_is_that_of_the_pooled_rows(tmp_path):
     frames = changed(dose=pl.when(ROW % 5 > 0).then("dose"), sex=pl.when(ROW % 6 > 0).then("sex"))
     data = DATA | {"derive": {"root": "sqrt(age)"}, "display": {"age": "Age", "sex=M": "male"}}
     run, table, page = described(tmp_path, frames, data, by="stage")
-    assert table.columns[:9] == ["column", "level", "group", "n", "mean", "sd", "q1", "median", "q3"]
+    assert table.columns[:9] == [
+        "column",
+        "level",
+        "group",
+        "n",
+        "mean",
+        "sd",
+        "q1",
+        "median",
+        "q3",
+    ]
     rows = pool(frames).assign(root=lambda rows: rows["age"] ** 0.5)
     for line in table.iter_rows(named=True):
         values = rows[(rows["stage"] == line["group"]) | (line["group"] == "all")][line["column"]]

@@ -91,7 +91,13 @@ def published(run, rows):
             if time:
                 events = [month <= time, pl.col("died") == "1", *among]
                 add(len(rows.filter(*events)), *events)
-    sizes = cells.join(rows.group_by(cells.columns).len(), cells.columns, "left", nulls_equal=True, maintain_order="left")
+    sizes = cells.join(
+        rows.group_by(cells.columns).len(),
+        cells.columns,
+        "left",
+        nulls_equal=True,
+        maintain_order="left",
+    )
     return cells, np.array(found), sizes["len"].fill_null(0).to_numpy()
 
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from wardfed_client.algorithms.round_numbers import round_step
 from wardfed_client.results.figures.svg import literal
-from wardfed_client.results.formats import round_step
 from wardfed_common.crypto.fixed_point import Vector
 
 _TICKS = 6

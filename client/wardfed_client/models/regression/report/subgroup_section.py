@@ -64,7 +64,9 @@ def _sizes(each: Subgroups, counts: ShownCounts) -> Sequence[int | None]:
     design, column = each.found.design, each.column
     sizes = [round(size) for size in level_counts(design.latest, column)]
     pairs = zip(design.spec.levels[column], sizes, strict=True)
-    is_safe = counts.may_show_all(({column: level}, size) for level, size in pairs)
+    is_safe = counts.among(design.rows).may_show_all(
+        ({column: level}, size) for level, size in pairs
+    )
     return sizes if is_safe and min(sizes) >= design.smallest_rows else [None] * len(sizes)
 
 

@@ -27,7 +27,7 @@ from wardfed_common.errors import StudyError
 MOST_GROUPS = 60
 _GRAINS = np.array([1, 0.5, 0.1, 0.01])
 _FOLLOWED = 0.95  # a curve ends at the first round time by which this share has left
-_MOST_TICKS, _MOST_PARTS, _MOST_CUTS = 6, 20, 3
+_FEWEST_TICKS, _MOST_TICKS, _MOST_PARTS, _MOST_CUTS = 3, 6, 20, 3
 _FINE_ENOUGH = 0.01  # of those at risk, in one interval
 
 
@@ -52,7 +52,7 @@ class Totals:
     times: Vector
     """Of the table of numbers at risk, from 0."""
     ticks: Vector
-    """Round times, as far as curves go."""
+    """Of the axis, as far as curves go."""
     groups: list[Group]
     too_small: list[dict[str, str]]
     hazards: Hazards
@@ -89,6 +89,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
     times = np.r_[0, asked] if asked else ticks
     beyond = np.r_[multiples(step, len(ticks), 2 * len(ticks)), ticks[-1] * np.array([3, 5])]
     ends = np.unique(np.r_[ticks, times, beyond, np.inf])
+    ticks = times if len(asked) >= _FEWEST_TICKS else ticks
     large = np.flatnonzero(patients >= least).tolist()
     own = {str(at): follow_up(layout, cases, group == at) for at in large}
     counted = yield {at: _counted(each, ends, grain, least) for at, each in own.items()}

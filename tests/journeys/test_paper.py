@@ -12,7 +12,7 @@ from wardfed_deploy.simulation.run import simulate
 
 # d <- read.csv("ist.csv", na.strings = "")[-c(11517, 11894, 13631), ], with the plan's levels.
 # Each is the coefficient of aspirin and its error, from the plan's formula in glm(binomial), but:
-#   splines           rms::rcs(AGE, c(50, 69, 78, 88)), which are quantile(AGE, c(.05, .35, .65, .95))
+#   splines           rms::rcs(AGE, c(50, 69, 78, 88)), from quantile(AGE, c(.05, .35, .65, .95))
 #   within-countries  + COUNTRY
 #   clustered         sandwich::vcovCL(fit, COUNTRY, type = "HC1")
 #   hazard            coxph(... + strata(RCONSC, COUNTRY))

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.models.regression import inference
-from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.models.regression.estimates import Estimates
 from wardfed_client.program import Outcome
 from wardfed_client.settings.syntax import written_name
 from wardfed_common.config import toml_text

@@ -6,32 +6,16 @@ from functools import cached_property
 from math import inf, nan
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.algorithms.newton import was_fresh
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.algorithms.sweep import sweep, times
 from wardfed_client.models.regression import inference
 from wardfed_client.models.regression.design import Design
 from wardfed_client.models.regression.terms import written
 from wardfed_client.program import Outcome, Progress
 from wardfed_common.crypto.fixed_point import Vector
-
-
-@dataclass(frozen=True)
-class Test:
-    term: str
-    statistic: float
-    """NaN where the fit's errors give none."""
-    df: int
-    error_df: float = inf
-    """The statistic is F where this is finite, and otherwise χ²."""
-
-    @property
-    def p_value(self) -> float:
-        if self.error_df == inf:
-            return float(chdtrc(self.df, self.statistic))
-        return float(fdtrc(self.df, self.error_df, self.statistic))
 
 
 @dataclass(frozen=True)

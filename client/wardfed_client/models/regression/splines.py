@@ -27,7 +27,7 @@ def bend(x: Vector, knots: Sequence[float], index: int) -> Vector:
     def cube(knot: float) -> Vector:
         # Past the last knot the cubes cancel, and would take the line's digits with them.
         past = np.maximum(np.minimum(x, last) - knot, 0)
-        return past * past * past
+        return np.asarray(past * past * past)
 
     curve = cube(own) - cube(before) * ((last - own) / (last - before))
     line = 3 * (last - own) * (before - own) * np.maximum(x - last, 0)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.contract import Census, Site
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases
-from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.models.regression.estimates import Estimates
 from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.models.regression.problem import solved
 from wardfed_client.models.regression.safeguards import ConstantWithin

@@ -39,7 +39,7 @@ class Factor:
             return self.of(values)
         first, *weights = orthogonal(self.knots)[0][self.bend + 1, : self.bend + 2]
         bends = (weight * bend(values, self.knots, k) for k, weight in enumerate(weights))
-        return reduce(np.add, bends, first * values)
+        return np.asarray(reduce(np.add, bends, first * values))
 
     def weight_of(self, other: "Factor") -> float:
         """In this one as it is fitted. Both are of one variable."""

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from wardfed_client.algorithms.blocks import Blocks, symmetric
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.algorithms.sweep import sweep, times
-from wardfed_client.models.regression.estimates import Test
 
 GLOBAL = "(global)"
 _ROUNDING = 1e-9  # of a drift's variance, against that before the model's terms were allowed for

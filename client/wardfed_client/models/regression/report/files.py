@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.models.regression.estimates import Estimates
 from wardfed_client.models.regression.inference import Coefficient
 from wardfed_client.results.spreadsheet import as_csv
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from math import inf, isfinite
 
+from wardfed_client.algorithms.significance import Test
 from wardfed_client.models.regression import inference
 from wardfed_client.models.regression.design import Design
-from wardfed_client.models.regression.estimates import Estimates, Test
+from wardfed_client.models.regression.estimates import Estimates
 from wardfed_client.models.regression.terms import written
 from wardfed_client.results.formats import NONE, number, p_value
 from wardfed_client.results.page import Section, Table

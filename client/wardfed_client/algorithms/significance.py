@@ -1,0 +1,22 @@
+"""A test statistic, and its p-value."""
+
+from dataclasses import dataclass
+from math import inf
+
+from scipy.special import chdtrc, fdtrc
+
+
+@dataclass(frozen=True)
+class Test:
+    term: str
+    statistic: float
+    """NaN where the fit's errors give none."""
+    df: int
+    error_df: float = inf
+    """The statistic is F where this is finite, and otherwise χ²."""
+
+    @property
+    def p_value(self) -> float:
+        if self.error_df == inf:
+            return float(chdtrc(self.df, self.statistic))
+        return float(fdtrc(self.df, self.error_df, self.statistic))

@@ -57,6 +57,8 @@ def check_counts(total: Blocks, spec: Specification, hospitals: int) -> None:
         raise StudyError("the hospitals together have too few rows to hide a patient")
     for grouping in groupings(spec):
         for name, count in zip(grouping.names, patient_counts(total, grouping.key)[0], strict=True):
+            if not grouping.has_terms and not (name and count):
+                continue
             if count == 0:
                 raise StudyError(f"no complete row has {name}: {_remedy(grouping, spec)}")
             if count < spec.data.smallest_count:
@@ -120,6 +122,7 @@ def objections(total: Blocks, own: Blocks, spec: Specification) -> dict[str, boo
         (name, patients == 1, _GROUP_OR_KEEP)
         for each in groupings(spec)
         for name, patients in zip(each.names, patient_counts(others, each.key)[0], strict=True)
+        if name
     ]
     for column in spec.numeric:
         is_lone = 1 in patient_counts(others, f"unusual {column}")[0]

@@ -37,10 +37,13 @@ class Grouping:
     names: tuple[str, ...]
     columns: tuple[str, ...]
     shape: tuple[int, ...]
+    has_terms: bool = True
+    """A stratum has none, so it may be empty. A group with no name may be of any size."""
 
     def groups(self, columns: Columns) -> NDArray[np.intp]:
-        places = tuple(columns[column].astype(np.intp) for column in self.columns)
-        return np.ravel_multi_index(places, self.shape)
+        """Of a number in two groups, the first is 0 and the second all above."""
+        places = tuple(np.ceil(columns[column]).astype(np.intp) for column in self.columns)
+        return np.ravel_multi_index(places, self.shape, mode="clip")
 
 
 def groupings(spec: Specification) -> Iterator[Grouping]:
@@ -50,6 +53,12 @@ def groupings(spec: Specification) -> Iterator[Grouping]:
         key = "levels " + "\n".join(columns)
         shape = tuple(len(levels[column]) for column in columns)
         yield Grouping(key, tuple(" with ".join(names) for names in named), columns, shape)
+    # A model with these and one without differ by the records of those whom they set apart.
+    for column in spec.formula.strata:
+        strata = tuple(f"{column}={level}" for level in spec.data.levels_of(column))
+        yield Grouping(f"strata {column}", strata, (column,), (len(strata),), False)
+    if start := spec.formula.start:
+        yield Grouping("late entry", ("", f"{start} above 0"), (start,), (2,), False)
 
 
 def summarise(rows: Rows, held: Mask, spec: Specification) -> Blocks:

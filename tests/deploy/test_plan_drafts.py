@@ -78,7 +78,7 @@ def test_from_a_drafted_plan_to_frames_and_predictions(tmp_path):
     ratios = unadjusted.model.predict(pl.DataFrame({"stage": ["+", "+++"]}))["prediction"]
     assert ratios[1] / ratios[0] == pytest.approx(unadjusted.coefficients["hazard_ratio"][1])
     for wrong in (folder, folder / "model"):
-        with pytest.raises(wardfed.WardfedError, match="analyses/adjusted/model or .*unadjusted"):
+        with pytest.raises(wardfed.WardfedError, match=r"analyses/adjusted/model or .*unadjusted"):
             wardfed.load_model(wrong)
     with pytest.raises(wardfed.WardfedError, match=r"failure\.txt says why"):
         wardfed.load_model(failed.folder / "model")

@@ -80,7 +80,7 @@ def client(
 ) -> None:
     """Run a hospital, which trains on its own data.
 
-    It opens no port, and writes the model to STATE/<study>/model. After a stop or a crash, the same
+    It opens no port, and writes its results to STATE/<study>/. After a stop or a crash, the same
     command carries on. Only the study's analyst runs it without --data.
     """
     from wardfed_client.runtime.app import run_hospital

@@ -181,3 +181,20 @@ def test_proportional_hazards_in_a_model_study(tmp_path, file, site, data, term,
     tests = pl.read_csv(run.save() / "proportional_hazards.csv")
     assert tests.filter(term=term)["p_value"].item() == pytest.approx(p_value, abs=1e-6)
     assert tables_in(run.page)["Proportional hazards"][term][-1] == f"{p_value:.3f}"
+
+
+def test_a_stratum_or_late_entry_that_sets_a_few_patients_apart_is_refused(tmp_path):
+    """Beside the plain model, its gradient would show their records."""
+    first = pl.int_range(pl.len()) == 0
+    frames = {n: f.with_columns(dose=pl.col("dose") + 99 * first) for n, f in follow_up().items()}
+    formulas = {
+        "stratum": "Surv(exit, died) ~ age + strata(dose > 99)",
+        "late": "Surv(ifelse(dose > 99, exit / 2, 0), exit, died) ~ age",
+        "empty": "Surv(exit, died) ~ age + strata(dose > 999)",
+        "early": "Surv(ifelse(dose > 99, 0, exit / 2), exit, died) ~ age",
+    }
+    plan = plan_of(DATA, *(cox(*each) for each in formulas.items()))
+    folder = run_study(tmp_path, frames, plan).save() / "analyses"
+    failures = {file.parent.name: file.read_text() for file in folder.glob("*/failure.txt")}
+    assert failures.keys() == {"stratum", "late"}
+    assert all("too few patients have" in cause for cause in failures.values())

@@ -74,8 +74,7 @@ class Condition(Settings):
         tests = [f"{name} {signs[test]} {bound!r}" for test, bound in self.bounds.items()]
         for negation, codes in (("", self.one_of), ("!", self.none_of)):
             if codes is not None:
-                listed = f"{negation}{name} %in% c({', '.join(map(written_text, codes))})"
-                tests.append(f"ifelse(is.na({name}), NA, {listed})")
+                tests.append(f"({negation}{name} %in% c({', '.join(map(written_text, codes))}))")
         return " & ".join(tests)
 
     @model_validator(mode="after")

@@ -54,7 +54,7 @@ def derive(columns: Mapping[str, Vector], data: Data, names: Collection[str]) ->
     for name, value in data.scope.items():
         if name in data.derive and name in names:
             if value not in made:
-                values = evaluate(value, known, data)
+                values = evaluate(value, known)
                 made[value] = values if values.ndim else np.full(rows, values)
             known[name] = made[value]
     return known
@@ -65,21 +65,21 @@ def why_undefined(column: str, row: int, columns: Mapping[str, Vector], data: Da
     cells, value = {name: each[row : row + 1] for name, each in columns.items()}, data.scope[column]
     while True:
         inputs = [data.scope[value.text]] if value.operation == "column" else value.arguments
-        if value.operation == "ifelse" and (test := evaluate(inputs[0], cells, data)) in (0, 1):
+        if value.operation == "ifelse" and (test := evaluate(inputs[0], cells)) in (0, 1):
             inputs = [inputs[1 if test else 2]]
-        wrong = [each for each in inputs if np.isinf(evaluate(each, cells, data)).any()]
+        wrong = [each for each in inputs if np.isinf(evaluate(each, cells)).any()]
         if not wrong:
             cause = _CAUSES.get(value.operation, "is infinite or undefined. Correct the row")
             return f"{value.text} {cause}"
         value = wrong[0]
 
 
-def evaluate(value: Value, columns: Mapping[str, Vector], data: Data) -> Vector:
+def evaluate(value: Value, columns: Mapping[str, Vector]) -> Vector:
     if value.operation == "column":
         return columns[value.text]
     if value.operation == "constant":
         return np.array(inf if value.numbers[0] > LARGEST_NUMBER else value.numbers[0], float)
-    inputs = [evaluate(each, columns, data) for each in value.arguments]
+    inputs = [evaluate(each, columns) for each in value.arguments]
     first, operation = inputs[0], value.operation
     if operation == "ifelse":
         return np.where(first == 1, inputs[1], np.where(first == 0, inputs[2], first))
@@ -94,9 +94,8 @@ def evaluate(value: Value, columns: Mapping[str, Vector], data: Data) -> Vector:
     skips = operation in ("pmin", "pmax") and value.numbers[0]
     missing = reduce(np.logical_and if skips else np.logical_or, map(np.isnan, inputs))
     result = np.where(undefined | ~(np.abs(result) <= LARGEST_NUMBER), inf, result)
-    # R finds a missing value in no list. A study that refuses gaps must still see this one.
-    gap = 0.0 if operation == "%in%" and data.missing == "drop" else nan
-    result = np.where(missing & ~undefined, gap, result)
+    # Also for %in%, where R's FALSE would take an unknown outcome for no event.
+    result = np.where(missing & ~undefined, nan, result)
     if operation in ("&", "|"):
         decisive = float(operation == "|")
         result = np.where((first == decisive) | (inputs[1] == decisive), decisive, result)

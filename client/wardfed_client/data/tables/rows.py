@@ -170,7 +170,7 @@ def _eligible(whole: Table, data: Data, complete: bool) -> tuple[Table, Columns,
     undecided = {name: gap[~failed] for name, gap in undecided.items()}
     if data.eligibility is None:
         return table, columns, undecided
-    passes = evaluate(data.eligibility, columns, data)
+    passes = evaluate(data.eligibility, columns)
     for name in data.eligibility.columns:
         if fault := undefined(table, columns, data, name, np.isinf(passes)):
             raise fault

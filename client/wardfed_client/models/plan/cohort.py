@@ -29,8 +29,8 @@ from wardfed_client.privacy.differences.released import DERIVED, Released
 from wardfed_client.privacy.subsets import Subset, groups_of
 from wardfed_client.program import Ended, Program, Result, Rounds, Sum
 from wardfed_client.settings.sections import codes_of, exact_code, folded
-from wardfed_common.crypto.fixed_point import Vector
-from wardfed_common.errors import StudyError
+from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
+from wardfed_common.errors import StudyError, WardfedError
 
 _TOO_FEW = "there are too few rows to hide a patient, in all or outside one hospital"
 
@@ -68,6 +68,14 @@ class Plan(TableCohort):
         return self.data.smallest_count > 1 and any(is_lone)
 
     def statistics(self) -> Vector:
+        """Values are summed only later. Any that are too large are named now, as by `check`."""
+        needed = {column for each in self.analyses.values() for column in each.analysis.needs}
+        for column in filter(needed.__contains__, self.data.amounts):
+            if np.nansum(np.square(self.rows.columns[column])) >= WIDE_LIMIT:
+                raise WardfedError(
+                    f"the values of {column!r} are too large to be summed: their squares must "
+                    f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
+                )
         return settling.statistics(self._offer)
 
     def program(self, census: Census) -> Program[Result]:

@@ -25,8 +25,7 @@ from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.specification import Specification
 from wardfed_client.models.regression.splines import orthogonal
 from wardfed_client.models.regression.terms import Factor, Term, level_factor
-from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
-from wardfed_common.errors import WardfedError
+from wardfed_common.crypto.fixed_point import Vector
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,6 @@ def summarise(rows: Rows, held: Mask, spec: Specification) -> Blocks:
         if column not in spec.levels:
             values = np.zeros(0) if column in spec.computed else rows.columns[column]
             blocks[f"moments {column}"] = moments(values)
-            if blocks[f"moments {column}"][1] >= WIDE_LIMIT:
-                raise WardfedError(
-                    f"the values of {column!r} are too large to be summed: their squares must "
-                    f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
-                )
     for column in spec.numeric:
         masks = unusual(rows, column)
         tally = [[np.count_nonzero(mask & among) for mask in masks] for among in (True, held)]

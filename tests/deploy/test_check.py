@@ -98,7 +98,7 @@ def test_what_the_saved_state_would_refuse(tmp_path, monkeypatch):
         return found
 
     assert check("a") == check("b", edition=2) == check("server", edition=2) == {}
-    assert "changed by 2 rows" in check("a", edition=2)["data"]
+    assert check("a", edition=2) == {}  # two patients may withdraw
     for name in ("b", "server"):
         assert "has changed since in training.seed" in check(name, training={"seed": 1})["state"]
     with store.claimed(tmp_path / "b"):

@@ -39,7 +39,7 @@ def simulate(
         settings = read_study(Path(study))
     if not settings.analysis and settings.model.kind not in TABLE_KINDS:
         kinds = ", ".join(TABLE_KINDS)
-        raise WardfedError(f"from Python, a study is a plan, or its model.kind is one of {kinds}")
+        raise WardfedError(f"from Python, model.kind must be one of {kinds}, or the study a plan")
     analysts = [settings.analyst] if settings.analyst else []
     members = [*hospitals, *analysts]
     with TemporaryDirectory(prefix="wardfed-") as name:

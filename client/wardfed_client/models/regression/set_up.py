@@ -25,8 +25,7 @@ from wardfed_client.models.regression.families import family_of
 from wardfed_client.models.regression.specification import Specification
 from wardfed_client.models.regression.splines import orthogonal
 from wardfed_client.models.regression.terms import Factor, Term, level_factor
-from wardfed_common.crypto.fixed_point import WIDE_LIMIT, Vector
-from wardfed_common.errors import WardfedError
+from wardfed_common.crypto.fixed_point import Vector
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,13 @@ class Grouping:
     names: tuple[str, ...]
     columns: tuple[str, ...]
     shape: tuple[int, ...]
+    has_terms: bool = True
+    """A stratum has none, so it may be empty. A group with no name may be of any size."""
 
     def groups(self, columns: Columns) -> NDArray[np.intp]:
-        places = tuple(columns[column].astype(np.intp) for column in self.columns)
-        return np.ravel_multi_index(places, self.shape)
+        """Of a number in two groups, the first is 0 and the second all above."""
+        places = tuple(np.ceil(columns[column]).astype(np.intp) for column in self.columns)
+        return np.ravel_multi_index(places, self.shape, mode="clip")
 
 
 def groupings(spec: Specification) -> Iterator[Grouping]:
@@ -50,6 +52,12 @@ def groupings(spec: Specification) -> Iterator[Grouping]:
         key = "levels " + "\n".join(columns)
         shape = tuple(len(levels[column]) for column in columns)
         yield Grouping(key, tuple(" with ".join(names) for names in named), columns, shape)
+    # A model with these and one without differ by the records of those whom they set apart.
+    for column in spec.formula.strata:
+        strata = tuple(f"{column}={level}" for level in spec.data.levels_of(column))
+        yield Grouping(f"strata {column}", strata, (column,), (len(strata),), False)
+    if start := spec.formula.start:
+        yield Grouping("late entry", ("", f"{start} above 0"), (start,), (2,), False)
 
 
 def summarise(rows: Rows, held: Mask, spec: Specification) -> Blocks:
@@ -63,11 +71,6 @@ def summarise(rows: Rows, held: Mask, spec: Specification) -> Blocks:
         if column not in spec.levels:
             values = np.zeros(0) if column in spec.computed else rows.columns[column]
             blocks[f"moments {column}"] = moments(values)
-            if blocks[f"moments {column}"][1] >= WIDE_LIMIT:
-                raise WardfedError(
-                    f"the values of {column!r} are too large to be summed: their squares must "
-                    f"add up to less than {WIDE_LIMIT:.0e}. Agree on a larger unit for it"
-                )
     for column in spec.numeric:
         masks = unusual(rows, column)
         tally = [[np.count_nonzero(mask & among) for mask in masks] for among in (True, held)]

@@ -59,8 +59,8 @@ def write_page(folder: Path, report: Report) -> None:
     taken = Counter[str]()
     for section in shared.sections:
         for part in (part for part in section.parts if not isinstance(part, str)):
-            own = part.name or "-".join(re.findall(r"\w+", section.title.lower()))[:60]
-            taken[name := "-".join(filter(None, [section.chapter, own]))] += 1
+            stem = part.name or "-".join(re.findall(r"\w+", section.title.lower()))[:60]
+            taken[name := "-".join(filter(None, [section.chapter, stem]))] += 1
             name += f"-{taken[name]}" * (taken[name] > 1)
             if isinstance(part, Figure):
                 (folder / "figures" / f"{name}.svg").write_text(part.svg, "utf-8")

@@ -54,7 +54,7 @@ def test_one_that_cannot_be_fitted_says_why_and_the_others_finish(tmp_path):
     assert "collinear" in (run.save() / "analyses/twice/failure.txt").read_text()
     assert 'role="alert">few: No result: there are too few rows' in run.page
     assert run.metrics == {"analyses": 4, "failed_analyses": 2}
-    with pytest.raises(StudyError, match="twice: collinear.*; few: "):
+    with pytest.raises(StudyError, match=r"twice: collinear.*; few: "):
         run_study(tmp_path, frames, plan_of(DATA, twice, nobody))
 
 

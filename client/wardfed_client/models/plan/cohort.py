@@ -210,5 +210,6 @@ def _passed_on(program: Program[Any]) -> Program[Any]:
 
 
 def read_plan(site: Site) -> Plan:
+    analyses_of(site)  # what is wrong with the study is named before what is wrong with the rows
     family = FAMILIES.get(site.study.model.kind)
     return Plan.read(site, bool(family and family.label_is_count))

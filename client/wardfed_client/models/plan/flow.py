@@ -32,7 +32,7 @@ def counted(
 ) -> Program[Flow]:
     def counts(about: Mask, complete: Mask) -> list[int]:
         parts = [each & ~aside for each in (~about, about & ~complete, complete)]
-        return [*map(np.count_nonzero, parts), patient_count(cases.patients[parts[-1]])]
+        return [*(int(each.sum()) for each in parts), patient_count(cases.patients[parts[-1]])]
 
     rows = cases.rows
     ours = {

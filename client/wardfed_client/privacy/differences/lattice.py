@@ -72,7 +72,7 @@ def differences(overlaps: Vector, sets: Sets, is_number: Mask) -> list[Differenc
         signs[:, places] = among
         found |= {*map(tuple, signs.tolist())}
     made = [(each, np.flatnonzero(each)) for each in sorted(found)]
-    every = [Difference(each, uses[of].all(axis=0), least[of].min()) for each, of in made]
+    every = [Difference(each, np.all(uses[of], axis=0), least[of].min()) for each, of in made]
     return [each for each in every if each.columns.sum() + (each.columns & is_number).sum() > 1]
 
 
@@ -84,7 +84,8 @@ def _short(overlaps: Vector, is_today: Mask, small: float) -> Vector:
     found = np.vstack([pairs, _shortened(each, overlaps), longer[sizes(longer, overlaps) < small]])
     found = found[found[:, is_today].any(axis=1) & (np.count_nonzero(found, axis=1) > 1)]
     found = found[sizes(found, overlaps) > 0]
-    return found * found[np.arange(len(found)), (found != 0).argmax(axis=1)][:, None]
+    first_signs = found[np.arange(len(found)), (found != 0).argmax(axis=1)]
+    return np.asarray(found * first_signs[:, None])
 
 
 def _shortened(signs: Vector, overlaps: Vector) -> Vector:

@@ -196,7 +196,7 @@ def _objections(
     rest, alone = lattice.sizes(_signs(view), others), others.diagonal()[: own.today]
     ours = {"sets": (alone > 0) & (alone < HANDFUL * PATIENT), "few": (rest > 0) & (rest < least)}
     total = yield from summed(
-        {name: 1.0 * each for name, each in (ours | {"lone": is_lone}).items()}
+        {name: each.astype(np.float64) for name, each in (ours | {"lone": is_lone}).items()}
     )
     few = np.flatnonzero(total["few"]).tolist()
     lone = np.argwhere(counted)[total["lone"] > 0].tolist()

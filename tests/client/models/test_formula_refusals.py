@@ -7,12 +7,21 @@ import polars as pl
 import pytest
 
 from harness import shared
-from table_studies import patient_study, patients, plan_of, run_study, study_of
+from table_studies import (
+    cohort_of,
+    patient_study,
+    patients,
+    plan_of,
+    run_study,
+    study_of,
+    write_tables,
+)
 from wardfed_client.data.tables.rows import Rows
 from wardfed_client.models.regression import magnitudes
 from wardfed_client.models.regression.splines import bend
 from wardfed_client.prediction.evaluate import evaluate
 from wardfed_client.prediction.predict import predict
+from wardfed_client.runtime.runner import Runner
 from wardfed_common.errors import StudyError, WardfedError
 
 ROW = pl.int_range(pl.len())
@@ -207,3 +216,11 @@ def test_a_spline_of_a_skewed_column_with_tied_quantiles_is_fitted(tmp_path):
     np.testing.assert_allclose(run.table("m", "coefficients")["estimate"], estimates, rtol=1e-6)
     ratio = (y.var() * 300 / squares - 1) * (300 - len(knots)) / (len(knots) - 1)
     assert run.table("m", "tests")["statistic"][0] == pytest.approx(ratio)
+
+
+def test_a_large_hospital_that_was_no_member_replays_a_model_without_objecting(tmp_path):
+    study = patient_study("linear")
+    run = run_study(tmp_path, patients(), study)
+    (file,) = write_tables(tmp_path / "late", patients(1, [400])).values()
+    replayed = Runner(cohort_of(study, file, "late").program).result(run.state, "it converged")
+    assert replayed.metrics == run.metrics

@@ -26,11 +26,12 @@ def spline_sections(
     """Also writes the file. `spans` have each curve's start, reference and end."""
     design, lines, figures = found.design, [], list[str | Figure]()
     data, is_ratio = design.data, bool(design.family.ratio)
+    band = "with its 95% band, " * inference.has_covariance(design)
     for spline, (low, middle, high) in spans.items():
         x, title = np.union1d(np.linspace(low, high, _POINTS), middle), data.title(spline.column)
         knots = ", ".join(f"{knot:.6g}" for knot in design.spec.splines[spline])
         caption = (
-            f"{effect_title(design)} against the median {title}, {middle:.4g}, with its 95% band, "
+            f"{effect_title(design)} against the median {title}, {middle:.4g}, {band}"
             f"from the 5th to the 95th centile. The knots are at {knots}."
         )
         if any(len(term) > 1 and spline in term for term in design.spec.formula.terms):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.quantiles import quantiles
 from wardfed_client.algorithms.round_numbers import multiples, round_step
+from wardfed_client.data.repeats import patient_count
 from wardfed_client.models.analysis import Cases
 from wardfed_client.models.curves.follow_up import FollowUp, Layout, follow_up
 from wardfed_client.models.curves.life_table import CENSORED, ENTERED, EVENTS, LifeTable
@@ -73,7 +74,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
 
     first = yield {
         "sizes": Sum(lambda: headcounts(group, len(layout.groups), cases.rows.patients, least)),
-        "patients": Sum(lambda: [len(np.unique(cases.patients))]),
+        "patients": Sum(lambda: [patient_count(cases.patients)]),
         "grain": Sum(off_grain),
         "end": quantiles(stop, cases.patients, [_FOLLOWED], least),
     }

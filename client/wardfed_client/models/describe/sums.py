@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.moments import moments
 from wardfed_client.algorithms.quantiles import bounded
+from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases
 from wardfed_client.privacy.headcounts import headcounts, hides_each, is_spread
@@ -71,7 +72,7 @@ def summed(layout: Layout, cases: Cases) -> Program[Totals]:
         return np.concatenate([tally(each.astype(np.intp) - 1, 1) for each in others], axis=2)
 
     first = yield {
-        "patients": Sum(lambda: [len(np.unique(cases.patients))]),
+        "patients": Sum(lambda: [patient_count(cases.patients)]),
         "sizes": Sum(lambda: tally(np.zeros_like(group), 1)[:2, :, 0]),
         "counts": {column: Sum(partial(levels, column)) for column in layout.columns},
         "unusual": {column: Sum(partial(unusual, column)) for column in numbers},

@@ -78,9 +78,7 @@ def flow_section(flow: Flow, data: Data, is_plan: bool, counts: ShownCounts) -> 
         parts.append(Table(header, rows, name="flow-by-analysis"))
     for analysed in each[:, 2]:
         counts.may_show({}, analysed)
-    gaps = zip(data.used, flow.missing, strict=True)
-    # Table 1 has the same counts without the rows that were set aside.
-    missing = [[data.title(c), cell(n, is_plan and aside > 0)] for c, n in gaps if n]
+    missing = [[data.title(c), cell(n)] for c, n in zip(data.used, flow.missing, strict=True) if n]
     parts += [Table(["Column", "Missing"], missing, name="missing")] * bool(missing)
     return Section("Patients", parts)
 

@@ -106,6 +106,8 @@ def agreement_of(study: Study, path: Path) -> Agreement:
         _flat(study.model_dump(mode="json", exclude_defaults=only, exclude={"edition"}) | code)
         for only in (True, False)
     )
+    if study.model.standard_errors == "model":  # stored studies had it as their default
+        del chosen["model.standard_errors"]
     omits = study.training.absent == "omit" or study.shares_noise
     common = study.name, study.edition, study.analyst, study.training, study.waiting
     return Agreement(*common, omits, chosen, in_force)

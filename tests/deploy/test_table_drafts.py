@@ -37,6 +37,7 @@ def draft(tmp_path):
     return drafted
 
 
+@pytest.mark.long
 def test_from_the_stroke_trials_workbook_to_odds_ratios_without_an_edit(tmp_path):
     source, book = harness.shared("data/stroke-trial") / "ist.csv", tmp_path / "IST data.xlsx"
     pl.read_csv(source, infer_schema_length=None).write_excel(book)

@@ -40,6 +40,8 @@ def test_the_summary_hides_what_the_report_hides_and_the_number_of_rows(tmp_path
 
 
 def test_the_length_of_no_sum_follows_the_number_of_rows(tmp_path, monkeypatch):
+    """But for those of quartiles and curves, which privacy.md lists."""
+
     def lengths(outcome, sizes):
         folder = tmp_path / f"{outcome}{sum(sizes)}"
         world, _ = finished(folder, patients(sizes=sizes), monkeypatch, outcome)
@@ -48,7 +50,7 @@ def test_the_length_of_no_sum_follows_the_number_of_rows(tmp_path, monkeypatch):
         )
         return {(each.layout.step, each.layout.wide, each.layout.narrow) for each in totals}
 
-    for outcome in ("logistic", "cox"):
+    for outcome in ("logistic", "poisson"):
         assert lengths(outcome, (60, 50, 40)) == lengths(outcome, (400, 300, 200))
 
 

@@ -21,6 +21,8 @@ class Subset:
     """The number of terms whose products are summed."""
     fold: int = 0
     """1 or 2 for a side of a holdout, which its analysis keeps far enough from the whole."""
+    is_count: bool = False
+    """Its patients are only counted, so a level's only patient shows no record."""
 
     @property
     def least(self) -> int:

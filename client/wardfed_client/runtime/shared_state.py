@@ -97,7 +97,7 @@ def unpack(arrays: Arrays, before: State) -> State:
             centres.get(key), groups[key], loss, distance, is_done=bool(is_done), history=history
         )
         for key, history in groups["history"].items()
-        for loss, distance, is_done in [groups["figures"][key]]
+        for loss, distance, is_done in [groups["figures"][key].tolist()]
     }
     census = Census(sums["first"], sums["latest"], int(sums["rows"]), (*head.pop("hospitals"),))
     return State(census, totals=groups["totals"], kept=groups["kept"], progress=progress, **head)

@@ -79,13 +79,8 @@ def test_heart_disease(tmp_path, request, kind, model):
     assert_pooled(request.node.name, out, summary, heart_rows(), read_study(file))
 
 
-@pytest.mark.parametrize(
-    ("kind", "model"),
-    [
-        pytest.param(*each.values, id=each.id, marks=[pytest.mark.long] * (each.id != "logistic"))
-        for each in VARIANTS
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "model"), VARIANTS)
 def test_stroke_trial_by_country(tmp_path, request, kind, model):
     published, sites, out = (
         shared("data/stroke-trial/ist.csv"),

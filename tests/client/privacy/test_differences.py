@@ -220,6 +220,27 @@ def test_a_patients_many_visits_count_once(settle):
     assert settle.aside == {*range(16)}
 
 
+def test_first_visits_are_as_many_patients_as_they_seem(settle):
+    table = people().with_columns(patient=ID // 14)
+    settle(table, (BOTH, EVERYONE), (("age",), ID % 14 == 0))
+    assert (settle.too_few, settle.aside) == ([False, False], set())
+
+
+def test_corrections_of_one_column_hide_no_new_patient_in_the_others(settle):
+    table, columns = people(), ("weight", "days", "sex")
+    settle(table.filter(ID != 9), (columns, EVERYONE))
+    settle(table.with_columns(pl.col("days") + 30 * (ID % 24 == 0)), (columns, EVERYONE))
+    assert 9 in settle.aside
+
+
+def test_nor_do_new_rows_hide_one_that_only_one_analysis_has(settle):
+    sets = (("weight", "age"), EVERYONE), (("weight", "days"), (ID % 7 > 0) | (ID % 10 == 1))
+    is_new = (ID % 10 == 1) | (ID == 14)
+    settle(people().filter(~is_new), *sets)
+    settle(people(), *sets)
+    assert settle.aside == {14}
+
+
 def test_a_set_that_hides_nobody_is_named_and_costs_nobody(settle):
     one_outside = (pl.col("hospital") == "h0") | (ID == 500)
     settle(people(), (BOTH, EVERYONE), (BOTH, ID < 4), (("age",), one_outside))

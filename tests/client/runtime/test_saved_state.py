@@ -1,6 +1,7 @@
 """State that is shared, damaged, lost, or cannot be written."""
 
 import shutil
+from contextlib import suppress
 
 import pytest
 
@@ -90,7 +91,10 @@ def test_a_server_that_is_restored_from_an_older_backup_is_told_so(interrupted, 
 def test_a_full_disk_stops_a_node_with_the_cause(interrupted, name, record):
     net = interrupted
     net["b"].says("round 4: sealed")
-    (net.folder / name / f"study/state/.{record}.draft").symlink_to("/dev/full")
+    draft = net.folder / name / f"study/state/.{record}.draft"
+    while not draft.is_symlink():
+        with suppress(FileExistsError):  # the node is saving that round
+            draft.symlink_to("/dev/full")
     net.gates.open()
     assert net[name].ends() == 1
     assert "No space left on device" in net[name].log

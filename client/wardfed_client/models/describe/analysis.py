@@ -30,7 +30,12 @@ class Description(Analysis):
     def subsets(self, cases: Cases) -> list[Subset]:
         """Each column is summed over the cases that have it."""
         values = cases.rows.columns
-        each = (Subset((*self.needs, c), ~np.isnan(values[c])) for c in self.layout.columns)
+        each = (
+            Subset(
+                (*self.needs, c), ~np.isnan(values[c]), is_count=bool(self.layout.data.levels_of(c))
+            )
+            for c in self.layout.columns
+        )
         return [*super().subsets(cases), *each]
 
     def program(self, cases: Cases, census: Census) -> Program[Findings]:

@@ -178,7 +178,8 @@ class Plan(TableCohort):
 
         columns = {name: column(name) for name in sorted({c for s in subsets for c in s.columns})}
         cells = (cell for each in self.analyses.values() for cell in each.analysis.cells)
-        groups = [*groups_of({name: len(each.levels) for name, each in columns.items()}, cells)]
+        summed = sorted({c for each in subsets if not each.is_count for c in each.columns})
+        groups = [*groups_of({name: len(columns[name].levels) for name in summed}, cells)]
         study, hospital, values = self.site.study.name, self.site.name, self.rows.columns
         keys, patients = self.keys, self.patients
         return Offer(

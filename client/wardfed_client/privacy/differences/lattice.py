@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from wardfed_client.data.tables.rows import Mask
 from wardfed_common.crypto.fixed_point import Vector
-from wardfed_common.study import HANDFUL
 
 PATIENT = 720_720  # the weight of one, which up to 16 rows share evenly
+_MOST_PAIRS = 2000  # the shortest, which are compared with each other
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Sets:
     """Which of today's columns each set's sums are made of."""
     least: Vector
     fold: Vector
+    is_summed: Mask
+    """A set that is itself too small never is."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,7 @@ def differences(overlaps: Vector, sets: Sets, is_number: Mask) -> list[Differenc
     """
     same = twins(overlaps, sets.fold)
     uses, least = same @ sets.uses, (same * sets.least).max(axis=1) * PATIENT
-    # A set that is itself too small is never summed.
-    counts = (same.argmax(axis=1) == np.arange(len(same))) & (
-        overlaps.diagonal() >= HANDFUL * PATIENT
-    )
+    counts = (same.argmax(axis=1) == np.arange(len(same))) & sets.is_summed
     sharing = {
         (*np.flatnonzero(column & counts & (sets.fold == fold)),)
         for column in uses.T
@@ -81,11 +80,25 @@ def _short(overlaps: Vector, is_today: Mask, small: float) -> Vector:
     first, second = np.triu_indices(len(overlaps), 1)
     pairs = (each[first] - each[second])[is_today[first]]
     longer = _shortened(pairs, overlaps)
+    longer = np.vstack([longer, _of_two(pairs, overlaps, small)])
     found = np.vstack([pairs, _shortened(each, overlaps), longer[sizes(longer, overlaps) < small]])
     found = found[found[:, is_today].any(axis=1) & (np.count_nonzero(found, axis=1) > 1)]
     found = found[sizes(found, overlaps) > 0]
     first_signs = found[np.arange(len(found)), (found != 0).argmax(axis=1)]
     return np.asarray(found * first_signs[:, None])
+
+
+def _of_two(pairs: Vector, overlaps: Vector, small: float) -> Vector:
+    """Small differences of two that are not: the new rows of one analysis, less another's."""
+    size = sizes(pairs, overlaps)
+    places = np.argsort(size, kind="stable")
+    places = places[size[places] >= small][:_MOST_PAIRS]
+    pairs, size = pairs[places], size[places]
+    pull = pairs @ overlaps @ pairs.T
+    apart = size[:, None] + size - 2 * np.abs(pull)
+    first, second = np.nonzero(np.triu((apart > 0) & (apart < small)))
+    both = pairs[first] - np.sign(pull[first, second])[:, None] * pairs[second]
+    return np.asarray(both[np.count_nonzero(both, axis=1) == 4])
 
 
 def _shortened(signs: Vector, overlaps: Vector) -> Vector:

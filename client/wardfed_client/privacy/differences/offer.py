@@ -57,21 +57,26 @@ class Offer:
         count, names = min(number, REMEMBERED), [each.own_name for each in self.columns.values()]
         releases = self.released.before(number)
         today = HashedRows(self._hashed, self._patients, sets)
-        rows = merged(today, self._order, [each.rows for each in releases])
-        earlier = np.zeros((count, len(rows.patients)), bool)
-        known = {"held": np.zeros((count, 3 + len(names)))}
+        rows, has_changed = merged(today, self._order, [each.rows for each in releases])
+        earlier = np.zeros((2, count, len(rows.patients)), bool)
+        known: dict[str, Vector] = {"held": np.zeros((count, 3 + len(names)))}
         known["totals"] = np.zeros((count, 2 + len(self.groups)))
         known["own"] = np.zeros((count, 1 + len(self.groups)))
-        listed = [(each, k) for each in releases for k in range(len(each.summed))]
-        for (release, k), members in zip(listed, rows.sets[len(sets) :], strict=True):
+        known["changed"] = np.zeros(count)
+        listed = [(each, n, k) for n, each in enumerate(releases) for k in range(len(each.summed))]
+        both = zip(*np.split(rows.sets[len(sets) :], 2), strict=True)
+        for (release, n, k), members in zip(listed, both, strict=True):
             if (at := release.first + k - (number - count)) >= 0:
-                summed, earlier[at] = release.summed[k], members
+                summed, earlier[:, at] = release.summed[k], members
                 known["held"][at] = 1, summed.least, summed.fold, *np.isin(names, summed.columns)
+                known["changed"][at] = has_changed[n]
                 known["own"][at] = self._by_group(release.own, k)
                 known["totals"][at] = bool(release.totals), *self._by_group(release.totals, k)
         groups = [self._rows_of(group, rows.columns) for group in self.groups]
         patients = np.unique(rows.patients, return_inverse=True)[1]
-        every = np.vstack([rows.sets[: len(sets)], earlier])
+        every = np.vstack([rows.sets[: len(sets)], *earlier])
+        known = {name: np.concatenate([each, each]) for name, each in known.items()}
+        known["changed"][count:] = 1
         return OwnRows(every, len(sets), patients, groups, self._order), known
 
     def hashed_rows(self, sets: NDArray[np.bool_]) -> HashedRows:

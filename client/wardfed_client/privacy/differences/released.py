@@ -20,7 +20,7 @@ from wardfed_common.storage import store
 FORMAT = 1
 FOLDER = "_released"  # no study's name can begin like this
 DERIVED = "\n"  # begins the name of a column that follows from others
-REMEMBERED = 200  # sets: the sum of their overlaps grows as the square
+REMEMBERED = 100  # sets: the sum of their overlaps grows as the square
 
 Hashes = NDArray[np.uint32]
 Tag = Callable[[bytes], bytes]

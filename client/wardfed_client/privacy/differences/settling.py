@@ -19,11 +19,11 @@ from wardfed_client.data.tables.rows import Mask
 from wardfed_client.privacy.differences import lattice
 from wardfed_client.privacy.differences.lattice import PATIENT, Difference, Sets
 from wardfed_client.privacy.differences.offer import Offer
-from wardfed_client.privacy.differences.released import Release, Summed
+from wardfed_client.privacy.differences.released import FOLDER, Release, Summed
 from wardfed_client.privacy.differences.remedies import Fault, OwnRows
 from wardfed_client.program import Program, Sum
 from wardfed_common.crypto.fixed_point import Vector
-from wardfed_common.errors import StudyError
+from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.study import HANDFUL
 
 MOST_PASSES = 30
@@ -53,13 +53,18 @@ class _View:
     totals: Vector
     """Each earlier set's patients by group, as they were."""
     differences: Sequence[Difference]
+    has_changed: Mask
+    """Of each earlier set: whether some hospital now has other values for its patients."""
 
 
 def statistics(offer: Offer) -> Vector:
     """For the set-up sum. That of format 1 began with a count of rows, and not with −1."""
-    number, sets = offer.released.next_number(), [each.rows for each in offer.subsets]
-    patients = [patient_count(offer.patients[rows]) for rows in sets]
-    return np.concatenate([[-1, number, number**2], offer.fingerprints(), patients])
+    number = offer.released.next_number()
+    return np.concatenate([[-1, number, number**2], offer.fingerprints(), _patients(offer)])
+
+
+def _patients(offer: Offer) -> Vector:
+    return np.array([patient_count(offer.patients[each.rows]) for each in offer.subsets], float)
 
 
 def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settled]:
@@ -68,19 +73,29 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     prints, patients = np.split(set_up[3:], 2)
     _, firsts, set_of = np.unique(prints, return_index=True, return_inverse=True)
     own, known = offer.among(np.array([offer.subsets[k].rows for k in firsts]), number)
-    before, today = own.sets[: own.today, : len(offer.keys)], _today(offer, set_of)
+    before, today = own.sets[: own.today, : len(offer.keys)], _today(offer, set_of, patients)
     is_number = np.array([not each.levels for each in offer.columns.values()])
-    groups = np.array([np.isin([*offer.columns], [*g.values]) for g in offer.groups])
+    named = [np.isin([*offer.columns], [*g.values]) for g in offer.groups]
+    groups = np.array(named, bool).reshape(-1, len(offer.columns))
     tries, view = Counter[tuple[tuple[int, ...], int | None]](), None
-    objected = np.zeros(own.today, bool)
+    objected, outside = np.zeros(own.today, bool), (patients - _patients(offer))[firsts]
     for pass_ in range(MOST_PASSES if len(own.sets) > len({*today.fold}) else 0):
         ours = {**known, "own": known["own"][:, 0], "overlaps": upper(own.overlaps)}
-        view = _view((yield from summed(ours)), today, is_number)
+        seed = offer.released.tag(f"blur {pass_}".encode() + set_up.tobytes())
+        ours["marks"] = _marks(offer, own, census.hospitals, seed)
+        total = yield from summed(ours)
+        if [*(total["marks"] == ours["marks"])[ours["marks"] > 0]] == [True, False]:
+            raise WardfedError(
+                "this hospital set rows aside for this study, and has lost the record that says "
+                f"which. Restore STATE/{FOLDER}, or take it out with `wardfed leave`"
+            )
+        view = _view(total, today, is_number)
         if not (faults := _small(view)):
-            seed = offer.released.tag(f"blur {pass_}".encode() + set_up.tobytes())
+            faults, objected = yield from _objections(own, view, outside)
+        if not faults:  # only now would no hospital read a few patients' levels in the counts
             counted = _counted(view, groups) & guards_groups
             is_lone = yield from _lone(own, known["own"], view, counted, seed)
-            faults, objected = yield from _objections(own, view, counted, is_lone)
+            faults = yield from _lone_faults(view, counted, is_lone)
         if not faults:
             break
         own = own.without(_aside(own, faults, tries, offer.hospital, census.hospitals))
@@ -106,6 +121,16 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     return Settled(np.any(before & ~after, axis=0), not tries, too_few, remembering)
 
 
+def _marks(offer: Offer, own: OwnRows, hospitals: Sequence[str], seed: bytes) -> Vector:
+    """In this hospital's place, a keyed hash of its rows, and one of those that are still used."""
+    used = own.sets[: own.today, : len(offer.keys)].any(axis=0)
+    tags = (
+        offer.released.tag(seed + each.sum().tobytes()) for each in (own.order, own.order[used])
+    )
+    is_here = np.array(hospitals) == offer.hospital
+    return np.outer(is_here, [1.0 + int.from_bytes(tag[:4]) for tag in tags])
+
+
 def _next_number(offer: Offer, total: float, squares: float, hospitals: int) -> Program[int]:
     """The highest of the hospitals' own. They differ only where some have missed a study."""
     mean = int(total // hospitals)
@@ -116,27 +141,34 @@ def _next_number(offer: Offer, total: float, squares: float, hospitals: int) -> 
     return int(above[reached > 0].max())
 
 
-def _today(offer: Offer, set_of: NDArray[np.intp]) -> Sets:
+def _today(offer: Offer, set_of: NDArray[np.intp], patients: Vector) -> Sets:
     """Subsets that are the same at every hospital are one set."""
     count, names = set_of.max() + 1, [*offer.columns]
     uses, least, fold = np.zeros((count, len(names)), bool), np.zeros(count), np.zeros(count)
     for at, each in zip(set_of, offer.subsets, strict=True):
         uses[at] |= np.isin(names, each.columns)
         least[at], fold[at] = max(least[at], each.least), each.fold
-    return Sets(count, uses, least, fold)
+    return Sets(count, uses, least, fold, np.bincount(set_of, patients >= HANDFUL) > 0)
 
 
 def _view(total: Blocks, today: Sets, is_number: Mask) -> _View:
     held, totals = (each[:, 1:] / each[:, :1].clip(1) for each in (total["held"], total["totals"]))
     uses = np.vstack([today.uses, held[:, 2:] > 0])
-    sets = Sets(today.today, uses, np.r_[today.least, held[:, 0]], np.r_[today.fold, held[:, 1]])
+    least, fold = np.r_[today.least, held[:, 0]], np.r_[today.fold, held[:, 1]]
+    is_summed = np.r_[today.is_summed, (total["own"] > 0) | (totals[:, 0] > 0)]
+    sets = Sets(today.today, uses, least, fold, is_summed)
     overlaps = symmetric(total["overlaps"])
     totals = np.rint(np.pad(totals, ((today.today, 0), (0, 0))))
     away = (totals[:, 0] - np.pad(total["own"], (today.today, 0))).clip(0)
     # Taken to be the same patients as far as they can be, which makes differences no larger.
     overlaps = overlaps + np.minimum(away[:, None], away)
     return _View(
-        overlaps, sets, away, totals[:, 1:], lattice.differences(overlaps, sets, is_number)
+        overlaps,
+        sets,
+        away,
+        totals[:, 1:],
+        lattice.differences(overlaps, sets, is_number),
+        total["changed"] > 0,
     )
 
 
@@ -188,20 +220,21 @@ def _lone(
     return np.asarray(is_lone | (total["here"] == 1))
 
 
-def _objections(
-    own: OwnRows, view: _View, counted: NDArray[np.bool_], is_lone: Mask
-) -> Program[tuple[list[Fault], Mask]]:
+def _lone_faults(view: _View, counted: NDArray[np.bool_], is_lone: Mask) -> Program[list[Fault]]:
+    if not counted.any():
+        return []
+    lone = np.argwhere(counted)[(yield Sum(lambda: is_lone)) > 0].tolist()
+    return [Fault(view.differences[k].signs, group, 2 * PATIENT) for k, group in lone]
+
+
+def _objections(own: OwnRows, view: _View, outside: Vector) -> Program[tuple[list[Fault], Mask]]:
     """What any hospital finds too small once its own part is out; and which sets are so."""
     others, least = view.overlaps - own.overlaps, [each.least for each in view.differences]
-    rest, alone = lattice.sizes(_signs(view), others), others.diagonal()[: own.today]
-    ours = {"sets": (alone > 0) & (alone < HANDFUL * PATIENT), "few": (rest > 0) & (rest < least)}
-    total = yield from summed(
-        {name: each.astype(np.float64) for name, each in (ours | {"lone": is_lone}).items()}
-    )
+    rest = lattice.sizes(_signs(view), others)
+    ours = {"sets": (outside > 0) & (outside < HANDFUL), "few": (rest > 0) & (rest < least)}
+    total = yield from summed({name: each.astype(np.float64) for name, each in ours.items()})
     few = np.flatnonzero(total["few"]).tolist()
-    lone = np.argwhere(counted)[total["lone"] > 0].tolist()
     faults = [Fault(view.differences[k].signs, None, least[k]) for k in few]
-    faults += [Fault(view.differences[k].signs, group, 2 * PATIENT) for k, group in lone]
     return faults, total["sets"] > 0
 
 
@@ -231,7 +264,7 @@ def _aside(
 def _is_new(view: _View) -> Mask:
     """False for one of today's sets that has been summed before, with all of its columns."""
     today, uses = view.sets.today, view.sets.uses
-    same = lattice.twins(view.overlaps, view.sets.fold)[:today, today:]
+    same = lattice.twins(view.overlaps, view.sets.fold)[:today, today:] & ~view.has_changed
     return np.asarray(~(same & ~(uses[:today] @ ~uses[today:].T)).any(axis=1))
 
 

@@ -167,7 +167,7 @@ def test_two_studies_with_other_columns_recover_no_record(tmp_path, monkeypatch,
 
 def test_a_held_candidate_recovers_no_record(run, recovered, guarded):
     """The others settle without it. The next whole round differs by its logistic Hessian alone."""
-    frames, away = federation_with("one row"), range(2, 9)
+    frames, away = federation_with("one row"), range(3, 9)
     world = run(
         frames,
         lambda n, request, waited: n == "h03" and request.round in away and waited < 1000,

@@ -38,6 +38,11 @@ def measure(trial: Path, study: str, rows: int, copies: int) -> tuple[int, float
     table = pl.read_csv(trial, infer_schema=False)
     if rows > 1:
         table = pl.concat([table, table.sample(fraction=rows - 1, with_replacement=True, seed=0)])
+        # Copies of one row would look like a placeholder, or a real difference between hospitals.
+        numbers = settings["data"]["numeric"]
+        settings["data"]["differs"] = [*numbers, *settings["data"]["categorical"]]
+        seen = {name: table[name].cast(float).drop_nulls().unique().to_list() for name in numbers}
+        settings["data"]["measured"] = seen
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         table.write_csv(folder / "trial.csv")

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
 
+import wardfed
 from harness import ROOT
 from wardfed_client.prediction.predict import predict
 from wardfed_client.privacy import spending
+from wardfed_client.privacy.differences.lattice import PATIENT
+from wardfed_client.privacy.differences.released import Released
 from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
 from wardfed_common.storage import store
@@ -32,6 +36,18 @@ def test_models_predict_as_they_did(sample, study):
     now = predict(sample / "out/a" / study / "model", sample / "data/a.csv")
     then = pl.read_csv(sample / f"{study}-predictions.csv")
     np.testing.assert_allclose(now["probability"], then["probability"], atol=1e-6)
+
+
+def test_a_plans_results_and_the_record_of_sums(tmp_path):
+    sample = shutil.copytree(ROOT / "tests/samples/format-2", tmp_path / "sample")
+    model = wardfed.load_results(sample / "out/a/plan").analyses["risk"].model
+    then = pl.read_csv(sample / "plan-predictions.csv")["probability"]
+    np.testing.assert_allclose(model.predict(sample / "data/a.csv")["probability"], then, atol=1e-6)
+    released = Released(
+        partial(read_kit(sample / "out/.kits/a").tag, b"released"), sample / "out/a"
+    )
+    first, *_ = released.before(released.next_number())
+    assert first.rows.sets.sum() == len(then) < first.totals[""][0] / PATIENT
 
 
 def test_the_ledger_the_heads_and_the_summary(sample):

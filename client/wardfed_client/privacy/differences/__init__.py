@@ -6,6 +6,7 @@ Hospitals can subtract any totals that they have opened. If the ages of 200 pati
     released     each hospital recalls the sets of patients that it has summed, as keyed hashes
     matching     and finds today's rows among them
     lattice      the total overlaps of all sets show which sums and differences of them are small
+    faults       and sealed counts show which of those hide no patient
     remedies     each hospital sets rows aside, until such a difference is nothing or large enough
-    settling     the program of sealed counts that repeats the last two
+    settling     the program of sealed counts that repeats the last three
 """

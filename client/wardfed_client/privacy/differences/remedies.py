@@ -1,5 +1,6 @@
 """One hospital's rows among all the sets: its part of each count, and what it sets aside."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from wardfed_client.data.tables.rows import Mask
 from wardfed_client.privacy.differences.lattice import PATIENT
 from wardfed_common.crypto.fixed_point import Vector
 
+_OWN_TRIES = 2  # by the hospitals that have the few patients, before the others help
 _RARE = 0.1  # of the rows. One from such a group would be its only patient in the difference.
 
 
@@ -106,3 +108,26 @@ class OwnRows:
         (sets, atom), signs = self._atoms, np.array(fault.signs)
         earlier = signs[self.today :] @ sets[self.today :]
         return (signs @ sets != 0)[atom] & self._in_group(fault), (earlier != 0)[atom]
+
+
+def set_aside(
+    own: OwnRows,
+    faults: Sequence[Fault],
+    tries: Counter[tuple[tuple[int, ...], int | None]],
+    hospital: str,
+    hospitals: Sequence[str],
+) -> Mask:
+    """Each remedy sees those before it, so that no more rows go than are needed."""
+    aside = np.zeros(len(own.patients), bool)
+    for remedy in (OwnRows.closing, OwnRows.topping_up):
+        for fault in faults:
+            if (rows := remedy(own, fault)).any():
+                aside, own = aside | rows, own.without(rows)
+    for fault in faults:
+        if (late := tries[fault.signs, fault.group] - _OWN_TRIES) >= 0 and hospital in hospitals:
+            # Enough are set aside that no hospital can take them all away. Turns go round.
+            need = ceil((fault.least - (fault.total if fault.to_leavers else 0)) / PATIENT)
+            helping = min(len(hospitals), (need + 1) << late)
+            if (hospitals.index(hospital) + late * (need + 1)) % len(hospitals) < helping:
+                aside |= own.widening(fault, ceil(need / (helping - (not fault.to_leavers))))
+    return aside

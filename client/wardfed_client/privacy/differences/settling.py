@@ -7,28 +7,27 @@ that takes its own part away. One that does not is closed if it can be, and wide
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil, sqrt
+from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wardfed_client.algorithms.blocks import Blocks, summed, symmetric, upper
+from wardfed_client.algorithms.blocks import summed, upper
 from wardfed_client.contract import Census
 from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.privacy.differences import lattice
-from wardfed_client.privacy.differences.lattice import PATIENT, Difference, Sets
+from wardfed_client.privacy.differences.faults import View, faults_in, view_of
+from wardfed_client.privacy.differences.lattice import Sets
 from wardfed_client.privacy.differences.offer import Offer
 from wardfed_client.privacy.differences.released import FOLDER, Release, Summed
-from wardfed_client.privacy.differences.remedies import Fault, OwnRows
+from wardfed_client.privacy.differences.remedies import OwnRows, set_aside
 from wardfed_client.program import Program, Sum
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import StudyError, WardfedError
 from wardfed_common.study import HANDFUL
 
 MOST_PASSES = 30
-_OWN_TRIES = 2  # by the hospitals that have the few patients, before the others help
-_BLUR = 1000
 
 
 @dataclass(frozen=True)
@@ -40,21 +39,6 @@ class Settled:
     """Of each subset: whether it would not hide a patient by itself."""
     remembering: Program[None]
     """To be run beside the first sums of values."""
-
-
-@dataclass(frozen=True)
-class _View:
-    """The total of one pass."""
-
-    overlaps: Vector
-    sets: Sets
-    away: Vector
-    """Each set's patients at hospitals that have left, or have lost their record of it."""
-    totals: Vector
-    """Each earlier set's patients by group, as they were."""
-    differences: Sequence[Difference]
-    has_changed: Mask
-    """Of each earlier set: whether some hospital now has other values for its patients."""
 
 
 def statistics(offer: Offer) -> Vector:
@@ -77,6 +61,7 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     is_number = np.array([not each.levels for each in offer.columns.values()])
     named = [np.isin([*offer.columns], [*g.values]) for g in offer.groups]
     groups = np.array(named, bool).reshape(-1, len(offer.columns))
+    guarded = groups if guards_groups else groups[:0]
     tries, view = Counter[tuple[tuple[int, ...], int | None]](), None
     objected, outside = np.zeros(own.today, bool), (patients - _patients(offer))[firsts]
     for pass_ in range(MOST_PASSES if len(own.sets) > len({*today.fold}) else 0):
@@ -89,16 +74,11 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
                 "this hospital set rows aside for this study, and has lost the record that says "
                 f"which. Restore STATE/{FOLDER}, or take it out with `wardfed leave`"
             )
-        view = _view(total, today, is_number)
-        if not (faults := _small(view)):
-            faults, objected = yield from _objections(own, view, outside)
-        if not faults:  # only now would no hospital read a few patients' levels in the counts
-            counted = _counted(view, groups) & guards_groups
-            is_lone = yield from _lone(own, known["own"], view, counted, seed)
-            faults = yield from _lone_faults(view, counted, is_lone)
+        view = view_of(total, today, is_number)
+        faults, objected = yield from faults_in(view, own, outside, known["own"], guarded, seed)
         if not faults:
             break
-        own = own.without(_aside(own, faults, tries, offer.hospital, census.hospitals))
+        own = own.without(set_aside(own, faults, tries, offer.hospital, census.hospitals))
         tries.update((each.signs, each.group) for each in faults)
     else:
         if view:
@@ -151,117 +131,7 @@ def _today(offer: Offer, set_of: NDArray[np.intp], patients: Vector) -> Sets:
     return Sets(count, uses, least, fold, np.bincount(set_of, patients >= HANDFUL) > 0)
 
 
-def _view(total: Blocks, today: Sets, is_number: Mask) -> _View:
-    held, totals = (each[:, 1:] / each[:, :1].clip(1) for each in (total["held"], total["totals"]))
-    uses = np.vstack([today.uses, held[:, 2:] > 0])
-    least, fold = np.r_[today.least, held[:, 0]], np.r_[today.fold, held[:, 1]]
-    is_summed = np.r_[today.is_summed, (total["own"] > 0) | (totals[:, 0] > 0)]
-    sets = Sets(today.today, uses, least, fold, is_summed)
-    overlaps = symmetric(total["overlaps"])
-    totals = np.rint(np.pad(totals, ((today.today, 0), (0, 0))))
-    away = (totals[:, 0] - np.pad(total["own"], (today.today, 0))).clip(0)
-    # Taken to be the same patients as far as they can be, which makes differences no larger.
-    overlaps = overlaps + np.minimum(away[:, None], away)
-    return _View(
-        overlaps,
-        sets,
-        away,
-        totals[:, 1:],
-        lattice.differences(overlaps, sets, is_number),
-        total["changed"] > 0,
-    )
-
-
-def _signs(view: _View) -> Vector:
-    return np.reshape([each.signs for each in view.differences], (-1, len(view.overlaps)))
-
-
-def _small(view: _View) -> list[Fault]:
-    """In all, or to those who have left, as they may see a later result or come back."""
-    signs, present = _signs(view), view.overlaps - np.minimum(view.away[:, None], view.away)
-    sizes = lattice.sizes(signs, view.overlaps), lattice.sizes(signs, present)
-    return [
-        Fault(each.signs, None, each.least, here, to_leavers=True)
-        if whole >= each.least
-        else Fault(each.signs, None, each.least, whole)
-        for each, whole, here in zip(view.differences, *sizes, strict=True)
-        if (here or whole) < each.least
-    ]
-
-
-def _counted(view: _View, groups: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """For each difference, the groups that its sums set apart. `groups` has each one's columns."""
-    shared = np.reshape([each.columns for each in view.differences], (-1, groups.shape[1]))
-    return np.asarray(~(~shared.astype(bool) @ groups.T))
-
-
-def _lone(
-    own: OwnRows, earlier: Vector, view: _View, counted: NDArray[np.bool_], seed: bytes
-) -> Program[Mask]:
-    """Whether a group has just one patient in a difference: in all, or at the other hospitals.
-
-    A hospital that has several seals a random number of them. True counts, of this pass and the
-    next, would give the levels of a patient who was set aside between them.
-    """
-    if not counted.any():
-        return np.zeros(0, bool)
-    signs = _signs(view)
-    patients = np.ceil(own.by_group(signs)[counted] / PATIENT)
-    blur = np.random.default_rng([*seed]).integers(2, _BLUR, len(patients))
-    # The groups of a few who have left are not opened, and any of them may have one patient.
-    is_known = view.away >= view.sets.least * PATIENT
-    ours = {"here": np.where(patients > 1, blur, patients)}
-    total = yield from summed(ours | {"stayed": earlier[is_known[own.today :], 1:]})
-    away = np.abs(signs[:, is_known] @ (view.totals[is_known] - total["stayed"]).clip(0))
-    perhaps = (np.abs(signs) * (view.away > 0) * ~is_known @ view.totals > 0)[counted]
-    everyone = total["here"] + np.ceil(away[counted] / PATIENT)
-    counts = np.array([everyone, everyone - ours["here"]])
-    is_lone = ((counts == 1) | ((counts == 0) & perhaps)).any(axis=0)
-    return np.asarray(is_lone | (total["here"] == 1))
-
-
-def _lone_faults(view: _View, counted: NDArray[np.bool_], is_lone: Mask) -> Program[list[Fault]]:
-    if not counted.any():
-        return []
-    lone = np.argwhere(counted)[(yield Sum(lambda: is_lone)) > 0].tolist()
-    return [Fault(view.differences[k].signs, group, 2 * PATIENT) for k, group in lone]
-
-
-def _objections(own: OwnRows, view: _View, outside: Vector) -> Program[tuple[list[Fault], Mask]]:
-    """What any hospital finds too small once its own part is out; and which sets are so."""
-    others, least = view.overlaps - own.overlaps, [each.least for each in view.differences]
-    rest = lattice.sizes(_signs(view), others)
-    ours = {"sets": (outside > 0) & (outside < HANDFUL), "few": (rest > 0) & (rest < least)}
-    total = yield from summed({name: each.astype(np.float64) for name, each in ours.items()})
-    few = np.flatnonzero(total["few"]).tolist()
-    faults = [Fault(view.differences[k].signs, None, least[k]) for k in few]
-    return faults, total["sets"] > 0
-
-
-def _aside(
-    own: OwnRows,
-    faults: Sequence[Fault],
-    tries: Counter[tuple[tuple[int, ...], int | None]],
-    hospital: str,
-    hospitals: Sequence[str],
-) -> Mask:
-    """Each remedy sees those before it, so that no more rows go than are needed."""
-    aside = np.zeros(len(own.patients), bool)
-    for remedy in (OwnRows.closing, OwnRows.topping_up):
-        for fault in faults:
-            if (rows := remedy(own, fault)).any():
-                aside, own = aside | rows, own.without(rows)
-    for fault in faults:
-        if (late := tries[fault.signs, fault.group] - _OWN_TRIES) >= 0 and hospital in hospitals:
-            # Enough are set aside that no hospital can take them all away. Turns go round.
-            need = ceil((fault.least - (fault.total if fault.to_leavers else 0)) / PATIENT)
-            helping = min(len(hospitals), (need + 1) << late)
-            if (hospitals.index(hospital) + late * (need + 1)) % len(hospitals) < helping:
-                aside |= own.widening(fault, ceil(need / (helping - (not fault.to_leavers))))
-    return aside
-
-
-def _is_new(view: _View) -> Mask:
+def _is_new(view: View) -> Mask:
     """False for one of today's sets that has been summed before, with all of its columns."""
     today, uses = view.sets.today, view.sets.uses
     same = lattice.twins(view.overlaps, view.sets.fold)[:today, today:] & ~view.has_changed

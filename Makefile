@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/wardfed demo
 
+# Tests start a thousand processes, which would each compile the source where bytecode is not written.
 test: .venv/.developer
+	$(BIN)/python -m compileall -q client common deploy local_server server
 	$(BIN)/pytest -n 2
 
 # 100 kills, the stroke trial by hospital, a 600 MB update, and other tests that take minutes.

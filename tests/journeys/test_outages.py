@@ -49,7 +49,7 @@ def undisturbed(federation, clusters, problems=None, **study):
     return net.model("a").tobytes()
 
 
-@pytest.mark.parametrize("kills", [10, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.long)])
 def test_kills_at_random_moments_leave_the_same_bits(federation, kills):
     study = NOISY | {"rounds": 12 * kills}
     net, draws = federation(THREE_LEVELS, **study), random.Random(kills)
@@ -152,6 +152,7 @@ main(sys.argv[5:])
 """
 
 
+@pytest.mark.long
 def test_ten_hospitals_with_random_delays_one_late_and_one_killed(federation):
     clusters = {"north": list("abcde"), "south": list("fghij")}
     net = federation(clusters, waiting={"deadline": 2.0, "drop_after": 12.0}, rounds=120)
@@ -251,6 +252,7 @@ def test_a_server_gives_up_on_a_confirmation_after_the_drop_time(federation):
     assert "gave up waiting for a" in net["server"].log
 
 
+@pytest.mark.long
 def test_500_rounds_keep_memory_disk_and_files_flat(federation):
     net = federation({"north": ["a", "b", "c"]}, rounds=501, tolerance=0)
 

@@ -50,7 +50,8 @@ def run_nodes(groups: Sequence[Group], out: Path, on_line: OnLine | None) -> Non
             processes.append(process)
             threading.Thread(target=_watch, args=[group, process, out, events], daemon=True).start()
         for _ in processes:
-            while (event := events.get()) is not None:
+            # Once Polars is imported, Ctrl-C interrupts only a wait that has a time limit.
+            while (event := events.get(timeout=threading.TIMEOUT_MAX / 2)) is not None:
                 if isinstance(event, WardfedError):
                     raise event
                 if on_line:

@@ -4,7 +4,7 @@
 
 Preparing is everything before the first round: parsing, checks, the record of the rows, the first
 sums and the standardised design matrix. The synthetic table has 50 columns: 39 numbers, 10 with
-levels and the label. Each measurement is a process of its own, and the best of three.
+levels and the label. Each measurement is a process of its own, and the best of two.
 """
 
 import multiprocessing
@@ -23,7 +23,7 @@ import polars as pl
 
 from wardfed_client.checks import compare
 from wardfed_client.contract import Census, Site
-from wardfed_client.models.kinds import read_cohort
+from wardfed_client.models.plan.cohort import read_plan
 from wardfed_client.privacy.differences.released import Released
 from wardfed_client.program import Kept, Progress, Rounds
 from wardfed_client.runtime.replay import Replay
@@ -60,7 +60,7 @@ def write(folder: Path, rows: int) -> None:
 def prepare(file: Path) -> tuple[float, float, float]:
     """Seconds to prepare, the peak gigabytes that it added, and seconds for one round."""
     idle, start = peak_gigabytes(), time.perf_counter()
-    cohort = read_cohort(Site("a", STUDY, Path("study.toml"), file))
+    cohort = read_plan(Site("a", STUDY, Path("study.toml"), file))
     cohort = cohort.remembering(Released(state=Path(tempfile.mkdtemp(dir=file.parent))))
     # It stands for three hospitals, so it would find that it has twins.
     compare.check, total, totals = lambda *_: None, 3 * cohort.statistics(), {}
@@ -98,7 +98,7 @@ def main(rows: int) -> None:
             apart(write, Path(name), size)
             bare = min(apart(parse_only, Path(name) / FORMS[0]) for _ in range(3))
             for form in FORMS:
-                runs = [apart(prepare, Path(name) / form) for _ in range(3)]
+                runs = [apart(prepare, Path(name) / form) for _ in range(2)]
                 seconds, memory, round_ = measured[size, form] = min(runs)
                 print(
                     f"{size:>10,} rows  {form:<14} {seconds:5.2f} s ({seconds / bare:.1f} times a "

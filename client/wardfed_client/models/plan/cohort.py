@@ -13,7 +13,6 @@ import numpy as np
 from wardfed_client.checks import compare
 from wardfed_client.checks.columns import Columns, columns_of
 from wardfed_client.contract import Census, Site
-from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.own_names import read_own_names
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases, Findings
@@ -58,7 +57,7 @@ class Plan(TableCohort):
 
     def fewest_summed(self, patients: int) -> int:
         """Of the largest subset. Settling sees to the others."""
-        return max(patient_count(self.patients[each.rows]) for each in self._offer.subsets)
+        return int(self._offer.sizes.max())
 
     def has_lone_patient(self, among: Mask) -> bool:
         """A smallest count of 1 accepts a level with one patient."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import Blocks
 from wardfed_client.contract import Keys
+from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.row_keys import mixed
 from wardfed_client.data.tables.rows import Columns, Mask
 from wardfed_client.privacy.differences.matching import merged
@@ -51,6 +52,14 @@ class Offer:
         salt = hashlib.sha256(self.keys.tobytes()).digest()
         each = (np.packbits(one.rows).tobytes() + bytes([one.fold]) for one in self.subsets)
         return np.array([float(int.from_bytes(self.released.tag(salt + e)[:5])) for e in each])
+
+    @cached_property
+    def sizes(self) -> Vector:
+        """Each subset's patients. Most subsets are the same, and counting means sorting."""
+        marks = [np.packbits(each.rows).tobytes() for each in self.subsets]
+        different = dict(zip(marks, self.subsets, strict=True))
+        counts = {mark: patient_count(self.patients[each.rows]) for mark, each in different.items()}
+        return np.array([counts[mark] for mark in marks], float)
 
     def among(self, sets: NDArray[np.bool_], number: int) -> tuple[OwnRows, Blocks]:
         """With the remembered sets before this number, and all that is known of those here."""

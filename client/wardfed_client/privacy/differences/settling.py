@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from wardfed_client.algorithms.blocks import summed, upper
 from wardfed_client.contract import Census
-from wardfed_client.data.repeats import patient_count
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.privacy.differences import lattice
 from wardfed_client.privacy.differences.faults import View, faults_in, view_of
@@ -44,11 +43,7 @@ class Settled:
 def statistics(offer: Offer) -> Vector:
     """For the set-up sum. That of format 1 began with a count of rows, and not with −1."""
     number = offer.released.next_number()
-    return np.concatenate([[-1, number, number**2], offer.fingerprints(), _patients(offer)])
-
-
-def _patients(offer: Offer) -> Vector:
-    return np.array([patient_count(offer.patients[each.rows]) for each in offer.subsets], float)
+    return np.concatenate([[-1, number, number**2], offer.fingerprints(), offer.sizes])
 
 
 def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settled]:
@@ -63,7 +58,7 @@ def settled(offer: Offer, census: Census, guards_groups: bool) -> Program[Settle
     groups = np.array(named, bool).reshape(-1, len(offer.columns))
     guarded = groups if guards_groups else groups[:0]
     tries, view = Counter[tuple[tuple[int, ...], int | None]](), None
-    objected, outside = np.zeros(own.today, bool), (patients - _patients(offer))[firsts]
+    objected, outside = np.zeros(own.today, bool), (patients - offer.sizes)[firsts]
     for pass_ in range(MOST_PASSES if len(own.sets) > len({*today.fold}) else 0):
         ours = {**known, "own": known["own"][:, 0], "overlaps": upper(own.overlaps)}
         seed = offer.released.tag(f"blur {pass_}".encode() + set_up.tobytes())

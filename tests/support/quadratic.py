@@ -6,6 +6,7 @@ A test can hold it up, in the middle of a round, by locking its file in `gates/`
 import fcntl
 import json
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,12 @@ class Quadratic:
             with self.gate.open() as gate:
                 if self.losses >= int(gate.read()):
                     print("at the gate", file=sys.stderr, flush=True)
-                    fcntl.flock(gate, fcntl.LOCK_SH)
+                    # Python handles a signal only between its own steps, as it would in training.
+                    held = threading.Thread(target=fcntl.flock, args=(gate, fcntl.LOCK_SH))
+                    held.daemon = True
+                    held.start()
+                    while held.is_alive():
+                        held.join(0.1)
         return x @ self.product(x) / 2 + self.b @ x
 
     def gradient(self, x, rows=None):

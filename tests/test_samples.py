@@ -4,10 +4,12 @@ import json
 import shutil
 from functools import partial
 
+import nibabel
 import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
+from polars.testing import assert_frame_equal
 
 import wardfed
 from harness import FLAT, ROOT
@@ -40,6 +42,22 @@ def test_models_predict_as_they_did(sample, study):
     now = predict(sample / "out/a" / study / "model", sample / "data/a.csv")
     then = pl.read_csv(sample / f"{study}-predictions.csv")
     np.testing.assert_allclose(now["probability"], then["probability"], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["pictures", "signals", "findings", "volumes"])
+def test_each_kind_of_network_predicts_as_it_did(kind):
+    sample = ROOT / "tests/samples/networks-2" / kind
+    now = predict(sample / "model", next(sample.glob("input*")))
+    then = pl.read_csv(sample / "predictions.csv", schema=now.schema)
+    assert_frame_equal(now, then, abs_tol=1e-5)
+
+
+def test_a_u_net_draws_the_mask_that_it_did(tmp_path):
+    sample = ROOT / "tests/samples/networks-2/masks"
+    (file,) = predict(sample / "model", sample / "input", out=tmp_path / "masks")["mask"]
+    now, then = (nibabel.load(each).get_fdata() for each in (file, *sample.glob("masks/*")))
+    assert {*then.flat} == {0, 1, 2}
+    np.testing.assert_array_equal(now, then)
 
 
 def test_a_plans_results_and_the_record_of_sums(tmp_path):

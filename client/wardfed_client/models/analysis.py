@@ -30,6 +30,8 @@ class Cases:
     imputations: Sequence[Rows] = ()
     """The same rows, each time with other values in their gaps. `rows` is then the first."""
     released: Released = field(default_factory=Released)
+    no_folds: str = ""
+    """Why they may not be dealt into folds, if their lots have not been settled."""
 
     @property
     def patients(self) -> Keys:

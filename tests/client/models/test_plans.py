@@ -88,6 +88,37 @@ def test_a_few_set_aside_are_counted_but_cannot_be_worked_out(tmp_path):
     assert_pooled(run.table("a", "coefficients")["estimate"], "pressure ~ age", used)
 
 
+@pytest.mark.parametrize(("every", "is_validated"), [(5, False), (2, True), (400, True)])
+def test_folds_on_other_patients_cost_the_plan_no_rows(tmp_path, monkeypatch, every, is_validated):
+    monkeypatch.setattr("lets_plot.plot.core.PlotSpec.to_svg", lambda _: "<svg plt-container>")
+    size = 400 if is_validated else 130
+    frames = lacking(patients(sizes=(size,) * 3), "dose", ROW % every == 1)
+    both = (
+        linear("all", validation="cross"),
+        linear("dose", "pressure ~ age + dose", validation="cross"),
+    )
+    run = run_study(tmp_path, frames, plan_of(DATA, *both))
+    complete = [frame.drop_nulls() for frame in frames.values()]
+    used = complete if every == size else frames.values()  # three patients are set aside as ever
+    assert_pooled(run.table("all", "coefficients")["estimate"], "pressure ~ age", used)
+    assert_pooled(run.table("dose", "coefficients")["estimate"], "pressure ~ age + dose", complete)
+    assert (run.save() / "analyses/all/validation.csv").exists()
+    assert (run.save() / "analyses/dose/validation.csv").exists() == is_validated
+    assert ("has folds too, on other patients" in run.page) != is_validated
+
+
+def test_a_lasso_whose_folds_would_cost_rows_has_no_result(tmp_path):
+    frames = lacking(patients(), "dose", ROW % 5 == 1)
+    first, second = (
+        linear("a", validation="cross"),
+        linear("b", "pressure ~ age + dose", l1="cross"),
+    )
+    run = run_study(tmp_path, frames, plan_of(DATA, first, second))
+    assert run.metrics == {"analyses": 2, "failed_analyses": 1}
+    assert "'a' has folds too" in (run.save() / "analyses/b/failure.txt").read_text()
+    assert run.table("a", "fit")["rows"].item() == 300
+
+
 def test_a_gap_in_a_column_that_only_table_1_has_costs_no_patient(tmp_path):
     frames = lacking(patients(), "dose", ROW == 7)
     run = run_study(tmp_path, frames, plan_of(DATA, TABLE, linear("a", "pressure ~ age + sex")))

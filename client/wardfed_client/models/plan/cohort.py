@@ -17,7 +17,7 @@ from wardfed_client.data.tables.own_names import read_own_names
 from wardfed_client.data.tables.rows import Mask
 from wardfed_client.models.analysis import Cases, Findings
 from wardfed_client.models.imputation.analysis import Imputed
-from wardfed_client.models.plan import flow
+from wardfed_client.models.plan import flow, rival_folds
 from wardfed_client.models.plan.analyses import MODEL, Planned, analyses_of
 from wardfed_client.models.plan.report import Ending, write_results
 from wardfed_client.models.regression.analysis import compared
@@ -40,6 +40,8 @@ _TOO_FEW = "there are too few rows to hide a patient, in all or outside one hosp
 @dataclass(frozen=True)
 class Plan(TableCohort):
     released: Released = field(default_factory=Released)
+    no_folds: Mapping[str, str] = field(default_factory=dict)
+    """The analyses that must go without, each with the cause."""
 
     def remembering(self, released: Released) -> Self:
         return replace(self, released=released)
@@ -81,6 +83,13 @@ class Plan(TableCohort):
         return settling.statistics(self._offer)
 
     def program(self, census: Census) -> Program[Result]:
+        causes = yield from rival_folds.refused(self._subsets, self.patients, self.data)
+        if not causes:
+            return (yield from self._analysed(census))
+        plan = replace(self, no_folds=causes)
+        return (yield from plan._analysed(replace(census, latest=(yield Sum(plan.statistics)))))
+
+    def _analysed(self, census: Census) -> Program[Result]:
         study = self.site.study
         settled = yield from settling.settled(self._offer, census, self.data.smallest_count > 1)
         used = {name: complete & ~settled.aside for name, (_, complete) in self._rows.items()}
@@ -94,7 +103,8 @@ class Plan(TableCohort):
                 raise StudyError(_TOO_FEW)
             other = None if study.imputes else self.analyses[name].analysis.rests_on
             source = cases_of(other) if other else None
-            return replace(self._cases(used[name]), source=source, released=self.released)
+            cases = replace(self._cases(used[name]), no_folds=self.no_folds.get(name, ""))
+            return replace(cases, source=source, released=self.released)
 
         def analysed(name: str) -> Program[Findings]:
             analysis = self.analyses[name].analysis.given(too_few(name))
@@ -173,13 +183,14 @@ class Plan(TableCohort):
             sources = (source for column in subset.columns for source in self.data.sources(column))
             return replace(subset, columns=(*{*subset.columns, *sources},), rows=rows)
 
-        return {
+        found = {
             name: [
                 over_all(subset, complete)
                 for subset in self.analyses[name].analysis.subsets(self._cases(complete))
             ]
             for name, (_, complete) in self._rows.items()
         }
+        return found | {name: rival_folds.without_lots(found[name]) for name in self.no_folds}
 
     @cached_property
     def _offer(self) -> Offer:

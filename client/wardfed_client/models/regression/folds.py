@@ -70,6 +70,8 @@ def subsets(site: Site, spec: Specification, cases: Cases, whole: Subset) -> lis
 
 def dealt(site: Site, spec: Specification, cases: Cases) -> Program[Folds]:
     """Three exchanges, which can go beside `posed`. There are from two to ten folds."""
+    if cases.no_folds:
+        raise StudyError(cases.no_folds)
     lots = _lots(site, cases.patients, spec.imputation)
     found, rare = yield from _hiding(spec, cases, lots, [*_runs(LOTS)], partial(_halved, LOTS))
     if len(found) < 2:

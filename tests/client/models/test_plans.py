@@ -81,11 +81,17 @@ def test_a_few_set_aside_are_counted_but_cannot_be_worked_out(tmp_path):
     tables = tables_in(run.page)
     assert [*tables["Rows"].values()] == [["about 300"], ["<5"], ["297"]]
     assert tables["Analysis"]["a"] == tables["Analysis"]["b"] == ["0", "0", "297", "297"]
-    assert "Column" not in tables
+    assert "Column" not in tables and 'role="alert"' not in run.page
     listed = pl.read_csv(run.save("h01") / "rows-of-this-hospital.csv")
     assert listed.filter(a=0).rows() == [(9, 0, 0)]
     used = [frame.drop_nulls() for frame in frames.values()]
     assert_pooled(run.table("a", "coefficients")["estimate"], "pressure ~ age", used)
+
+
+def test_more_than_a_few_set_aside_are_announced(tmp_path):
+    frames = lacking(patients(), "dose", ROW < 3)
+    run = run_study(tmp_path, frames, plan_of(DATA, linear("a"), linear("b", "age ~ dose")))
+    assert 'role="alert">9 rows were set aside from every analysis' in run.page
 
 
 @pytest.mark.parametrize(("every", "is_validated"), [(5, False), (2, True), (400, True)])

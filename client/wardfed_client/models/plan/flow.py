@@ -16,6 +16,7 @@ from wardfed_client.settings.data import Data
 from wardfed_common.crypto.fixed_point import Vector
 
 MANY_LOST = 0.1  # of an analysis's eligible rows
+MANY_ASIDE = 0.01  # of a plan's. They are lost even to a trial's primary analysis.
 SET_ASIDE = (
     "Before any analysis, the study set aside some eligible rows, so that no difference of two "
     "sums would show a patient's record: see Patients."
@@ -89,7 +90,8 @@ def flow_section(flow: Flow, data: Data, is_plan: bool, counts: ShownCounts) -> 
             for name, line in flow.analyses.items()
         ]
         header = ["Analysis", "Not eligible", "Missing a value", "Analysed", "Patients"]
-        parts.append(Table(header, rows, name="flow-by-analysis"))
+        note = "Rows that were set aside are in no count from here on, even if they lack a value."
+        parts.append(Table(header, rows, note * bool(aside), "flow-by-analysis"))
     for analysed in each[:, 2]:
         counts.may_show({}, analysed)
     missing = [[data.title(c), cell(n)] for c, n in zip(data.used, flow.missing, strict=True) if n]
@@ -97,7 +99,17 @@ def flow_section(flow: Flow, data: Data, is_plan: bool, counts: ShownCounts) -> 
     return Section("Patients", parts)
 
 
-def warnings(flow: Flow, is_plan: bool) -> list[str]:
+def warnings(flow: Flow, data: Data, is_plan: bool) -> list[str]:
+    aside, left = flow.study[2:]
+    is_many = len(flow.analyses) > 1 and aside >= max(MANY_ASIDE * left, data.smallest_count)
+    return _many_lost(flow, is_plan) + [
+        f"{aside:,.0f} rows were set aside from every analysis, also from those that could have "
+        "used them. Most often they lack a value that only some analyses need. Analyses that must "
+        "have every patient belong in a study of their own, run before the others."
+    ] * bool(is_plan and is_many)
+
+
+def _many_lost(flow: Flow, is_plan: bool) -> list[str]:
     _, incomplete, aside, left = flow.study
     shares = {
         name * is_plan: 1 - left / (incomplete + aside + left) * analysed / (lacking + analysed)

@@ -44,7 +44,7 @@ def write_results(ending: Ending, folder: Path, outcome: Outcome) -> None:
     counts, names = ShownCounts(data.smallest_count), [*ending.analyses]
     named = names if study.analysis else [MODEL]
     sections = [flow.flow_section(ending.flow, data, not study.takes_whole_rows, counts)]
-    warnings, chapters = flow.warnings(ending.flow, not study.takes_whole_rows), {}
+    warnings, chapters = flow.warnings(ending.flow, data, not study.takes_whole_rows), {}
     for name in names:
         own = folder if name == MODEL and not study.analysis else folder / "analyses" / name
         own.mkdir(parents=True, exist_ok=True)

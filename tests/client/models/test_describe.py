@@ -135,6 +135,10 @@ def test_a_groups_few_missing_values_cannot_be_worked_out(tmp_path):
     ages = table.filter(column="age")
     assert ages["n"].to_list() == [279, None, None]
     assert ages["mean"][1:].to_list() == [*pool(frames).groupby("sex")["age"].mean().round()]
+    exact = pool(frames).groupby("sex")["age"]
+    low, high = map(float, page["age"][-1].split(" to "))
+    assert low <= np.ptp(exact.mean()) / np.sqrt(exact.var().mean()) <= high < low + 0.25
+    assert ages["smd"].null_count() == 3 and page["age"][1].startswith("about ")
     stages = table.filter(column="stage", group="F")
     assert stages["percent"].null_count() == 3
     assert stages["n"].null_count() == 1

@@ -12,6 +12,20 @@ def of_numbers(mean: Vector, deviation: Vector) -> float:
     return _over_pairs(mean[:, None], np.square(deviation)[:, None, None])
 
 
+def of_rounded(mean: Vector, deviation: Vector, step: float) -> tuple[float, float] | None:
+    """The least and the most that it can be, where both were rounded to this step."""
+    if len(mean) < 2 or not (deviation > step / 2).all():
+        return None
+    first, second = np.triu_indices(len(mean), 1)
+
+    def moved(by: float) -> float:
+        gaps = (np.abs(mean[first] - mean[second]) + by).clip(0)
+        variances = np.square(deviation - by / 2)
+        return float(np.mean(gaps / np.sqrt((variances[first] + variances[second]) / 2)))
+
+    return moved(-step), moved(step)
+
+
 def of_levels(counts: Vector) -> float:
     """Yang and Dalton's (2012), from counts by group and level."""
     counts = counts[counts.sum(axis=1) != 0]

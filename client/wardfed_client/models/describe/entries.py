@@ -29,6 +29,8 @@ class Entry:
     deviation: Vector
     quartiles: Vector
     difference: float
+    difference_range: tuple[float, float] | None = None
+    """In its place, where the groups' means are rounded."""
 
 
 def entries(layout: Layout, totals: Totals, counts: ShownCounts) -> tuple[Vector, list[Entry]]:
@@ -67,11 +69,17 @@ def entries(layout: Layout, totals: Totals, counts: ShownCounts) -> tuple[Vector
         mean, variance = pooled(sums.T, np.maximum(size, 1))
         deviation = np.sqrt(variance * size / np.where(size > 1, size - 1, nan))
         quartiles = np.where(np.isnan(mean)[:, None, None], nan, totals.quartiles[column])
-        for part in (slice(0, 1), slice(1, None)):
-            if np.isfinite(mean[part][~has_size[part]]).any():
-                _blur(mean[part], deviation[part], quartiles[part], 2 * least / size[0])
-        difference = differences.of_numbers(mean[1:][size[1:] > 0], deviation[1:][size[1:] > 0])
-        return Entry(column, known, rows - known, none, mean, deviation, quartiles, difference)
+        _, step = (
+            _blur(mean[part], deviation[part], quartiles[part], 2 * least / size[0])
+            if np.isfinite(mean[part][~has_size[part]]).any()
+            else 0
+            for part in (slice(0, 1), slice(1, None))
+        )
+        described = column, known, rows - known, none, mean, deviation, quartiles
+        by_group = mean[1:][size[1:] > 0], deviation[1:][size[1:] > 0]
+        if step:
+            return Entry(*described, nan, differences.of_rounded(*by_group, step))
+        return Entry(*described, differences.of_numbers(*by_group))
 
     return np.where(is_shown, rows, nan), [entry(column) for column in layout.columns]
 
@@ -136,10 +144,11 @@ def _code_counts(sums: Vector, rows: float, least: int) -> Iterator[Vector]:
                 yield np.array([few])
 
 
-def _blur(mean: Vector, deviation: Vector, quartiles: Vector, share: float) -> None:
+def _blur(mean: Vector, deviation: Vector, quartiles: Vector, share: float) -> float:
     """Rounds in place, as all their digits would give away how many values there are.
 
     Everyone's mean is the groups' by weight, so the step outweighs moving `share` of the rows.
+    That step is returned.
     """
     gap = max(np.nanmax(each) - np.nanmin(each) for each in (mean, deviation))
     if least := max(gap * share, np.nanmax(deviation) / 30):
@@ -149,3 +158,5 @@ def _blur(mean: Vector, deviation: Vector, quartiles: Vector, share: float) -> N
         low, high = quartiles[:, 0], quartiles[:, 2]
         low[:] = np.minimum(low.round(digits) - 0.499 * 10.0**-digits, low)
         high[:] = np.maximum(high.round(digits) + 0.499 * 10.0**-digits, high)
+        return 10.0**-digits
+    return 0

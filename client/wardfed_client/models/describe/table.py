@@ -31,7 +31,7 @@ def as_table(layout: Layout, unit: str, sizes: Vector, entries: Sequence[Entry])
     for each in entries:
         first, *others = _lines(layout, each)
         first += [whole(each.missing[0])] * has_missing
-        first += [NONE if isnan(each.difference) else f"{each.difference:.3f}"] * has_differences
+        first += [_difference(each)] * has_differences
         lines += [first, *([*line, *[""] * len(extra)] for line in others)]
     note = "Numbers are mean (standard deviation)"
     note += ", and median [quartiles] to the digits that are certain" * layout.is_full
@@ -57,6 +57,13 @@ def _lines(layout: Layout, entry: Entry) -> Iterator[list[str]]:
             yield [f"{data.title(column)}, median", *map(_median, entry.quartiles, entry.deviation)]
 
 
+def _difference(entry: Entry) -> str:
+    if entry.difference_range:
+        low, high = (round(100 * each, 6) for each in entry.difference_range)
+        return f"{floor(low) / 100:.2f} to {ceil(high) / 100:.2f}"
+    return NONE if isnan(entry.difference) else f"{entry.difference:.3f}"
+
+
 def _share(count: float, known: float) -> str:
     return f"{count:,.0f} ({count / known:.1%})" if isfinite(count) and known > 0 else whole(count)
 
@@ -65,7 +72,7 @@ def _mean(mean: float, deviation: float, known: float) -> str:
     if isnan(mean):
         return NONE
     if isnan(known):  # they were rounded, and have no more digits
-        return f"{_plain(mean)} ({_plain(deviation)})"
+        return f"about {_plain(mean)} ({_plain(deviation)})"
     # A year needs more digits than an age, to show as much of the spread.
     more = ceil(log10(abs(mean) / deviation)) + 1 if abs(mean) > 1000 * deviation > 0 else 4
     return f"{number(mean, min(more, 8))} ({number(deviation)})"

@@ -39,7 +39,11 @@ def whole(count: float) -> str:
 
 
 def level_name(data: Data, column: str, level: str) -> str:
-    return f"{data.title(column)}={data.level_title(column, level)}"
+    """A condition that a formula spells out, such as `status == 2`, is its own name."""
+    title, shown = data.title(column), data.level_title(column, level)
+    if title == data.derive.get(column) and data.scope[column].kind == "logical" and shown == level:
+        return title if level == "TRUE" else f"not ({title})"
+    return f"{title}={shown}"
 
 
 def series(names: Sequence[str]) -> str:

@@ -28,7 +28,7 @@ from wardfed_client.settings.values import (
     unknown_column,
 )
 
-OF_ONE_NUMBER = ("log2", "log10", "log1p", "exp", "sqrt", "abs", "floor", "ceiling")
+OF_ONE_NUMBER = ("log2", "log10", "log1p", "exp", "sqrt", "abs", "floor", "ceiling", "trunc")
 
 _MIRRORED = str.maketrans("<>", "><")
 _INSTEAD = {
@@ -36,7 +36,11 @@ _INSTEAD = {
     **dict.fromkeys(("rcs", "offset", "strata", "Surv"), "It stands by itself in a formula"),
     **dict.fromkeys(("min", "max"), "Within a row, write pmin() or pmax()"),
     **dict.fromkeys(("scale", "mean", "sd", "median"), "Write the number, as in I(age - 60)"),
-    "cluster": 'Name data.patient, and say standard_errors = "clustered"',
+    "cluster": "To cluster by patient, name data.patient. To cluster by hospital, say "
+    'standard_errors = "clustered"',
+    "frailty": "A cox model has a baseline for each hospital, and clusters by data.patient",
+    **dict.fromkeys(("if_else", "case_when"), "Write ifelse(test, yes, no)"),
+    "interaction": "Write a*b",
     "difftime": "Dates subtract to days",
     "c": "A list goes after %in%, or in cut(), factor() or rcs()",
 }
@@ -153,7 +157,7 @@ def _number(value: Value, node: Node) -> Value:
     if value.kind == "date":
         raise Refusal(node.at, f"{value.described}: subtract another date from it first")
     if value.kind in ("levels", "text"):
-        remedy = "Compare it with one of them, or list it under data.numeric"
+        remedy = "Compare it with one of them, or for a trend write as.numeric() around it"
         raise Refusal(node.at, f"{value.described}, and is no number. {remedy}")
     return value
 
@@ -216,9 +220,12 @@ def _extreme(call: Node, scope: Scope) -> Value:
 def _ifelse(call: Node, scope: Scope) -> Value:
     given = arguments(call, "test yes no")
     test = _test(given["test"], scope)
-    kind, values = _alike([_value(given["yes"], scope), _value(given["no"], scope)], call)
+    yes, no = _value(given["yes"], scope), _value(given["no"], scope)
+    yes, no = factors.beside(no, given["yes"]) or yes, factors.beside(yes, given["no"]) or no
+    kind, values = _alike([yes, no], call)
     levels = () if kind == "number" else values[0].levels or values[1].levels
-    return Value(kind, "ifelse", (test, *values), levels=levels)
+    codes = next((each.codes for each in (yes, no) if each.levels == levels), ())
+    return Value(kind, "ifelse", (test, *values), levels=levels, codes=codes)
 
 
 def _cut(call: Node, scope: Scope) -> Value:
@@ -246,8 +253,9 @@ def _only(call: Node, scope: Scope) -> Value:
 
 
 def _as_number(call: Node, scope: Scope) -> Value:
-    value = _only(call, scope)
-    return Value("number", "same", (value if value.kind == "date" else _number(value, call),))
+    if (value := _only(call, scope)).kind in ("levels", "text"):
+        value = factors.numbered(value, arguments(call, "x")["x"])
+    return Value("number", "trunc" if call.word == "as.integer" else "same", (value,))
 
 
 _FUNCTIONS: dict[str, Callable[[Node, Scope], Value]] = {
@@ -263,6 +271,7 @@ _FUNCTIONS: dict[str, Callable[[Node, Scope], Value]] = {
     "as.factor": _factor,
     "relevel": _relevel,
     "as.numeric": _as_number,
+    "as.integer": _as_number,
     "as.Date": lambda call, scope: _date(_only(call, scope), call),
     "I": _only,
 }

@@ -107,6 +107,32 @@ def factor(value: Value, given: dict[str, Node]) -> Value:
     return Value("levels", "match", (value,), (*numbers,), _labels(given.get("labels"), names))
 
 
+def numbered(value: Value, node: Node) -> Value:
+    """A listed column's own numbers, as R would have read it. Other levels count from 1."""
+    numbers: Sequence[float] = range(1, len(value.levels) + 1)
+    if own := None if node.is_call("factor", "as.factor") else own_numbers(value):
+        numbers = own
+    elif len(numbers) < 3:  # R's 1 and 2 are seldom meant
+        raise Refusal(node.at, f"for 0 and 1, compare it, as in x == {value.levels[-1]!r}")
+    return Value("number", "recode", (value,), (*numbers,))
+
+
+def own_numbers(value: Value) -> Sequence[float]:
+    """Nothing, unless the study gives each of its levels just one."""
+    spellings = zip(value.levels, value.codes, strict=False)
+    found = [{*map(_number, (name, *codes))} - {None} for name, codes in spellings]
+    numbers = [number for each in found for number in each if number is not None]
+    return numbers if all(len(each) == 1 for each in found) else []
+
+
+def beside(other: Value, node: Node) -> Value | None:
+    """The level of `other` that a plain number stands for, as in `ifelse(late, 0, died)`."""
+    if other.kind != "levels" or constant(node) is None:
+        return None
+    name = other.levels[chosen(other, [node]).index(True)]
+    return Value("text", "constant", (), (0,), (name,), text=name)
+
+
 def relevelled(value: Value, reference: Node) -> Value:
     first = value.levels[chosen(value, [reference]).index(True)]
     return with_levels(value, (*dict.fromkeys([first, *value.levels]),))

@@ -5,11 +5,12 @@ from itertools import pairwise
 from math import inf
 
 from wardfed_client.settings.expressions import check_depth, column_of
+from wardfed_client.settings.factors import own_numbers
 from wardfed_client.settings.formula import Formula, Variable
 from wardfed_client.settings.kinds import FLEXIBLE, WITH_LEVELS
 from wardfed_client.settings.syntax import Node, Refusal, parse
 from wardfed_client.settings.terms import expand
-from wardfed_client.settings.values import Scope, arguments, items, number_in
+from wardfed_client.settings.values import Scope, Value, arguments, items, number_in
 
 HOSPITAL = "hospital"
 RANDOM = "(1 | hospital)"
@@ -18,7 +19,7 @@ SURVIVAL = ("cox", FLEXIBLE, "kaplan_meier")
 _USUAL_KNOTS, _MOST_KNOTS = 5, 20
 _SPECIALS = ("offset", "strata")
 _HAS_LEVELS = "List it under data.categorical, or compare it, as in x == 1"
-_IS_NUMBER = "List it under data.numeric"
+_IS_NUMBER = "List it under data.numeric, or write as.numeric() around it"
 
 
 @dataclass
@@ -45,6 +46,14 @@ class _Reading:
             self.computed[value.text] = None
         self.has_levels[value.text] = bool(value.levels)
         return value.text
+
+    def outcome_column(self, node: Node, role: str, has_levels: bool) -> str:
+        """As in R, a column of 0 and 1 serves both as an event and as a count."""
+        value = column_of(node, self.scope)
+        if has_levels != bool(value.levels) and _is_binary(value, self.scope):
+            compared = Node("sign", "==", node.at, (_as_operand(node), Node("number", "1")))
+            node = compared if has_levels else Node("call", "as.numeric", node.at, (node,))
+        return self.column(node, role, has_levels)
 
     def is_hospital(self, node: Node) -> bool:
         if node.is_call("factor", "as.factor") and len(node.parts) == 1:
@@ -87,7 +96,7 @@ class _Reading:
             raise Refusal(node.at, f'Surv() goes with kind = "cox", "{FLEXIBLE}" or "kaplan_meier"')
         if self.kind not in SURVIVAL:
             what = f"{'an' if self.kind == 'ordinal' else 'a'} {self.kind} outcome"
-            return Formula(self.column(node, what, self.kind in WITH_LEVELS), ())
+            return Formula(self.outcome_column(node, what, self.kind in WITH_LEVELS), ())
         given = arguments(node, "time time2 event" if len(node.parts) > 2 else "time event")
         *start, time = (
             self.column(given[name], "follow-up", False)
@@ -96,9 +105,8 @@ class _Reading:
         )
         if time in start:
             raise Refusal(node.at, "follow-up needs a start and a stop that differ")
-        return Formula(
-            self.column(given["event"], "an event", True), (), time, min(start, default=None)
-        )
+        event = self.outcome_column(given["event"], "an event", True)
+        return Formula(event, (), time, min(start, default=None))
 
     def with_specials(self, formula: Formula, nodes: list[Node]) -> Formula:
         offsets, strata = [], []
@@ -175,6 +183,27 @@ def read_formula(text: str, kind: str, scope: Scope) -> Formula:
     formula = replace(reading.with_specials(formula, specials), terms=(*map(tuple, products),))
     reading.check_terms(formula, products)
     return replace(formula, computed=(*(c for c in formula.columns if c in reading.computed),))
+
+
+def _is_binary(outcome: Value, scope: Scope) -> bool:
+    """Whether the study itself shows that it can only be 0 or 1."""
+    waiting, seen = [outcome], set[str]()
+    while waiting:
+        if (value := waiting.pop()).operation == "column":
+            if value.text in seen:
+                continue
+            seen.add(value.text)
+            value = scope[value.text]
+        if value.levels:
+            if value.kind != "logical" and {*own_numbers(value)} != {0, 1}:
+                return False
+        elif value.operation in ("ifelse", "same", "trunc"):
+            waiting += value.arguments
+        elif value.kind != "missing" and not (
+            value.operation in ("constant", "recode") and {*value.numbers} <= {0, 1}
+        ):
+            return False
+    return True
 
 
 def _as_operand(node: Node) -> Node:

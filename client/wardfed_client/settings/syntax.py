@@ -22,7 +22,8 @@ _SYNONYMS = {"**": "^", "&&": "&", "||": "|"}
 _TYPED_NA = ("NA_real_", "NA_integer_", "NA_character_")
 _NAME = r"(?:[^\W\d_]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(
-    rf"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?)|(?P<name>{_NAME})
+    rf"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?)
+    |(?:{_NAME}::)?(?P<name>{_NAME})
     |(?P<quoted>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`)
     |(?P<sign>%in%|%/?%|\*\*|&&|\|\||[=!<>]=|[-+*/^:~|&!<>=(),])|(?P<other>\S)""",
     re.VERBOSE | re.DOTALL,
@@ -110,7 +111,7 @@ def _token(match: re.Match[str]) -> Node:
             raise Refusal(at, "this number is too large")
         return Node("number", written_number(number), at)
     if match["name"]:
-        word = "NA" if word in _TYPED_NA else word
+        word = "NA" if match["name"] in _TYPED_NA else match["name"]  # without its package
         return Node("word" if word in WORDS else "name", word, at)
     if match["quoted"]:
         inner = re.sub(r"""\\([\\"'`])""", r"\1", word[1:-1])

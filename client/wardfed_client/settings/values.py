@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from difflib import get_close_matches
-from math import isnan
+from math import inf, isnan
 from typing import Literal
 
 from wardfed_client.settings.spelling import folded
@@ -113,7 +113,7 @@ def is_true(node: Node | None, default: bool) -> bool:
 
 
 def items(node: Node) -> list[Node]:
-    """Of `c(...)`, of a range such as `1:3`, or of one value."""
+    """Of `c(...)`, of a range such as `1:3` or `seq(0, 90, 10)`, or of one value."""
     found = [node]
     if node.is_call("c"):
         found = []
@@ -125,4 +125,11 @@ def items(node: Node) -> list[Node]:
         if not (first.is_integer() and 0 <= last - first < MOST_LISTED):
             raise Refusal(node.at, f"a range is up to {MOST_LISTED:,} rising whole numbers")
         found = [Node("number", f"{first + n:.0f}", node.at) for n in range(int(last - first) + 1)]
+    elif node.is_call("seq"):
+        given = {name: number_in(part) for name, part in arguments(node, "from to", "by").items()}
+        first, step = given["from"], given.get("by", 1.0)
+        if not (0 < step < inf and 0 <= (steps := (given["to"] - first) / step) < MOST_LISTED):
+            raise Refusal(node.at, f"seq() gives up to {MOST_LISTED:,} rising numbers")
+        each = (f"{first + n * step:.15g}" for n in range(int(steps + 1e-10) + 1))
+        found = [Node("number", number, node.at) for number in each]
     return found

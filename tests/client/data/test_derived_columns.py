@@ -42,6 +42,8 @@ FROM_R = {
     "x %in% 0:2 & !is.na(x)": [0, 1, 0, 0, 0, 0],
     "!x %in% c(-2, 1/2) | is.na(x)": [0, 1, 0, 1, 1, 1],
     "log(abs(x) + 1, base = 3)": [1, 0, 0.3690702464, 1.140313996, 1.261859507, nan],
+    "as.integer(x - 0.75) + base::trunc(x)": [-4, 0, 0, 3, 5, nan],
+    "as.numeric(cut(x, seq(-3, 3, by = 1.5)))": [1, 2, 3, 4, 4, nan],
     "1 >= x": [1, 1, 1, 0, 0, nan],
     "cut(x, c(-Inf, 0, 2.5, 4))": [0, 0, 1, 1, 2, nan, "(-Inf,0]", "(0,2.5]", "(2.5,4]"],
     "cut(x, c(-2, 0, 2.5, 4), right = FALSE)": [0, 1, 1, 2, 2, nan, "[-2,0)", "[0,2.5)", "[2.5,4)"],
@@ -74,6 +76,9 @@ def test_values_are_rs(text):
         ("arm >= 1", [0, 1, nan]),
         ("grade <= 1", [0, 1, 1]),
         ("ifelse(grade == 0, 'none', arm)", [0, 2, nan]),
+        ("as.numeric(grade)", [2, 0, 1]),
+        ("as.numeric(factor(grade))", [1, 2, 3]),
+        ("as.numeric(ifelse(arm == 0, 1, grade))", [1, 0, nan]),
     ],
 )
 def test_levels_go_by_name_or_by_code(text, expected):

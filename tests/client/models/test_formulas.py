@@ -73,6 +73,25 @@ def assert_tests(run, analysis, expected):
         close(found[term][: len(figures)], figures)
 
 
+def test_a_column_of_0_and_1_is_an_event_or_a_count_and_levels_give_a_trend(tmp_path):
+    """glm(died ~ as.numeric(factor(stage)), poisson, d), with sandwich::sandwich, and
+
+    coxph(Surv(pmin(months, 20), ifelse(months > 20, 0, died)) ~ sex + strata(site), d)
+    """
+    formulas = {
+        "risk": ("poisson", "died ~ as.numeric(stage)"),
+        "coded": ("cox", "Surv(pmin(months, 20), ifelse(months > 20, 0, died)) ~ sex"),
+        "derived": ("cox", "survival::Surv(pmin(months, 20), early) ~ sex"),
+    }
+    data = DATA | {"derive": {"early": "ifelse(died == 1 & months <= 20, 1, 0)"}}
+    plan = ({"name": n, "kind": kind, "formula": f} for n, (kind, f) in formulas.items())
+    run = run_study(tmp_path, frames(), plan_of(data, *plan))
+    found = {name: run.table(name, "coefficients")["estimate", "std_error"] for name in formulas}
+    close(found["risk"], [[-0.66577049, 0.114104352], [0.15280478, 0.046265883]])
+    close([found["coded"], found["derived"]], [0.83005619, 0.15903532] * 2)
+    assert "Hazard of early == 1, with not (early == 1) as censored" in run.page
+
+
 def test_a_spline_beside_a_logarithm(run):
     """m = glm(ill ~ sex + rcs(age, c(50, 60, 68, 80)) + log(dose) + stage, binomial, d)
 

@@ -37,6 +37,7 @@ _PLAIN: dict[str, Callable[..., Vector]] = {
     "abs": np.abs,
     "floor": np.floor,
     "ceiling": np.ceil,
+    "trunc": np.trunc,
     "same": np.positive,
     "log": lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x),
     "!": np.logical_not,

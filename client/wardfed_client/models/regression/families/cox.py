@@ -96,7 +96,7 @@ class Cox(Family):
         entry = f", with entry at {title(formula.start)}" if formula.start else ""
         return (
             f"a Cox model, stratified by {strata} and with {self.ties}'s rule for ties, of the "
-            f"time to {self.label_title}={self.class_titles[-1]} ({title(str(formula.time))})"
+            f"time to {self.outcome_titles[-1]} ({title(str(formula.time))})"
             f"{entry}"
         )
 

@@ -20,6 +20,7 @@ from wardfed_client.algorithms.risk_sets import RiskSets
 from wardfed_client.algorithms.tasks import Bins, Task
 from wardfed_client.data.tables.rows import Columns
 from wardfed_client.models.regression.specification import Specification
+from wardfed_client.results.formats import level_name
 from wardfed_common.crypto.fixed_point import Vector
 
 INTERCEPT = "(intercept)"
@@ -149,6 +150,11 @@ class Family(ABC):
     @property
     def class_titles(self) -> list[str]:
         return [self.spec.data.level_title(self.spec.label, name) for name in self.classes]
+
+    @property
+    def outcome_titles(self) -> list[str]:
+        """Each class with its column."""
+        return [level_name(self.spec.data, self.spec.label, name) for name in self.classes]
 
     def given(self, latest: Blocks) -> Self:
         """Ready to fit these patients."""

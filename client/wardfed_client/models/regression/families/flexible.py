@@ -183,7 +183,7 @@ class Flexible(Glm):
         entry = f", with entry at {title(formula.start)}," if formula.start else ""
         return (
             f"a {name} proportional hazards model of the time to "
-            f"{self.label_title}={self.class_titles[-1]} ({title(str(formula.time))}){entry}"
+            f"{self.outcome_titles[-1]} ({title(str(formula.time))}){entry}"
         )
 
     @property

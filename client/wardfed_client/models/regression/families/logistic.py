@@ -74,6 +74,6 @@ class Logistic(BoundedGlm):
 
     @property
     def contrast(self) -> str:
-        reference, *others = (f"{self.label_title}={name}" for name in self.class_titles)
+        reference, *others = self.outcome_titles
         each = ", each" * (len(others) > 1)
         return f"Odds of {', and of '.join(others)}{each} against {reference}."

@@ -22,7 +22,7 @@ _ROUNDING = 1e-9  # of a drift's variance, against that before the model's terms
 
 
 def hazard_contrast(family: Family) -> str:
-    *censored, event = (f"{family.label_title}={name}" for name in family.class_titles)
+    *censored, event = family.outcome_titles
     return f"Hazard of {event}, with {' or '.join(censored)} as censored."
 
 

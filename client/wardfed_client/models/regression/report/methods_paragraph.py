@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from wardfed_client.models.regression.design import Design
 from wardfed_client.program import Outcome
-from wardfed_client.results.formats import series
+from wardfed_client.results.formats import level_name, series
 
 _IMPUTED = (
     " That holds within each imputation: the combined errors add the variance between them, and "
@@ -44,7 +44,7 @@ def _model(design: Design) -> str:
             f"{at}{', '.join(f'{knot:.6g}' for knot in knots)}."
         )
     firsts = {column: spec.levels[column][0] for column in spec.features if column in spec.levels}
-    if references := [f"{title(c)}={data.level_title(c, level)}" for c, level in firsts.items()]:
+    if references := [level_name(data, c, level) for c, level in firsts.items()]:
         text += f" The reference was {series(references)}."
     if spec.l2 and not spec.l1:
         text += (

@@ -85,7 +85,7 @@ def _methods(record: Record, found: Pooled) -> str:
         title(each.column) + " (on the log scale)" * each.is_logged for each in model.targets
     ]
     terms = model.complete.spec.formula.terms
-    predictors = [" × ".join(title(each.column) for each in term) for term in terms]
+    predictors = [*dict.fromkeys(" × ".join(title(each.column) for each in t) for t in terms)]
     predictors += ["the hospital's Nelson-Aalen cumulative hazard and its logarithm"] * bool(
         model.survival
     )

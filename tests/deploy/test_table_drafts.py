@@ -37,6 +37,14 @@ def draft(tmp_path):
     return drafted
 
 
+def test_a_column_that_follows_from_others_is_left_out(draft):
+    total = pl.col("age") / 3 + (pl.col("sex") == "M")
+    frame = PATIENTS.select("ill", late=pl.col("stage") == "III").hstack(PATIENTS.drop("ill"))
+    study, text = draft(frame.with_columns(total=total))
+    assert {*study.data.features} == {"age", "sex", "stage"}
+    assert text.count("follows from other columns") == 2
+
+
 @pytest.mark.long
 def test_from_the_stroke_trials_workbook_to_odds_ratios_without_an_edit(tmp_path):
     source, book = harness.shared("data/stroke-trial") / "ist.csv", tmp_path / "IST data.xlsx"

@@ -22,7 +22,13 @@ from wardfed_deploy.draft.as_toml import text_of
 from wardfed_deploy.draft.columns import MOST_LEVELS, Column, read_column
 from wardfed_deploy.draft.dates import with_dates
 from wardfed_deploy.draft.draft import Draft, Groups
-from wardfed_deploy.draft.features import SMALLEST_COUNT, Features, rare_levels, usable_features
+from wardfed_deploy.draft.features import (
+    SMALLEST_COUNT,
+    Features,
+    rare_levels,
+    redundant,
+    usable_features,
+)
 from wardfed_deploy.draft.misleading_columns import doubt
 from wardfed_deploy.draft.questions import open_questions
 
@@ -207,6 +213,9 @@ def _features(
         for c in found
     }
     chosen = usable_features([column for column in found if not reasons[column.name]], outcomes)
+    if extra := redundant(chosen, trusted):
+        reasons |= dict.fromkeys(extra, "follows from other columns, in whole or in part")
+        chosen = usable_features([c for c in chosen.columns if c.name not in extra], outcomes)
     for column in chosen.columns:
         del reasons[column.name]
     left_out = {name: why or "varies in too few complete rows" for name, why in reasons.items()}

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from wardfed.frames import Table, as_file
+from wardfed.frames import Table, as_file, scratch_folder
 from wardfed_common.errors import WardfedError
 
 
@@ -33,8 +32,8 @@ class Model:
         from wardfed_client.prediction.predict import predict
 
         times = [*time] if isinstance(time, Iterable) else [time]
-        with TemporaryDirectory(prefix="wardfed-") as scratch:
-            file = as_file(table, Path(scratch), "table")
+        with scratch_folder() as scratch:
+            file = as_file(table, scratch, "table")
             return predict(
                 self.folder, file, Path(columns) if columns else None, hospital, times=times
             )

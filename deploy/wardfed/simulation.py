@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tomli_w
 
-from wardfed.frames import Table, as_file
+from wardfed.frames import Table, as_file, scratch_folder
 from wardfed.results import Results, load_results
 from wardfed_client.data.tables.files import find_table
 from wardfed_client.settings.kinds import TABLE_KINDS
@@ -44,10 +43,9 @@ def simulate(
         raise WardfedError(f"from Python, model.kind must be one of {kinds}, or the study a plan")
     analysts = [settings.analyst] if settings.analyst else []
     members = [*hospitals, *analysts]
-    with Starter() as starter, TemporaryDirectory(prefix="wardfed-") as name:
+    with Starter() as starter, scratch_folder() as scratch:
         from wardfed_deploy.simulation import run  # slow, so while the fork server imports too
 
-        scratch = Path(name)
         (data := scratch / "data").mkdir()
         for hospital, table in hospitals.items():
             _place(hospital, table, data)

@@ -6,6 +6,7 @@ import tomllib
 from datetime import date
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -77,6 +78,9 @@ def test_from_a_drafted_plan_to_frames_and_predictions(tmp_path):
 
     ratios = unadjusted.model.predict(pl.DataFrame({"stage": ["+", "+++"]}))["prediction"]
     assert ratios[1] / ratios[0] == pytest.approx(unadjusted.coefficients["hazard_ratio"][1])
+    for frame in (pl.DataFrame, pd.DataFrame):
+        with pytest.raises(wardfed.WardfedError, match=r"^the data frame, position 1, column 'st"):
+            unadjusted.model.predict(frame({"stage": ["+", "?!"]}))
     for wrong in (folder, folder / "model"):
         with pytest.raises(wardfed.WardfedError, match=r"analyses/adjusted/model or .*unadjusted"):
             wardfed.load_model(wrong)

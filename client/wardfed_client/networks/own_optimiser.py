@@ -43,7 +43,10 @@ def with_optimiser(network: Network, optimiser: Any, schedule: Any, study: Study
     else:
         table = _played(optimiser, schedule, rounds, 1)
     if schedule is not None and rounds > 1 and table[-1][0][0]["lr"] > table[-2][0][0]["lr"]:
-        log.warning(f"`schedule` steps once a round, and is still rising in the last. {BY_BATCH}")
+        log.warning(
+            f"`schedule` steps once a round, and is rising in the last. Give it a length, such as "
+            f"T_max, of the study's {rounds} rounds. {BY_BATCH}"
+        )
     return replace(network, optimiser=optimiser, first_state=remembered(optimiser), schedule=table)
 
 

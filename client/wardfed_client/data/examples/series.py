@@ -86,7 +86,8 @@ def scans_among(files: Sequence[Path], is_logged: bool = True) -> dict[Path, Seq
                 f"kind or the other out, or name those to use in a table. {BY_SLICE}"
             )
     if is_logged:
-        log.info(f"{len(stacks):,} scans are read as volumes, each one example. {BY_SLICE}")
+        if examinations:
+            log.info(f"{len(stacks):,} scans are read as volumes, each one example. {BY_SLICE}")
         if unused := sorted({*files}.difference(*stacks)):
             log.info(f"{len(unused):,} localisers and the like are left out, such as {unused[0]}")
     return _named(stacks)

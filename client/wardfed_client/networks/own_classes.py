@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from wardfed_client.networks.network import Network, forward, set_mode
-from wardfed_client.networks.tasks.classes import Classifying, Gives
+from wardfed_client.networks.tasks.classes import Classifying, Gives, is_one_hot
 from wardfed_client.settings.model import MOST_CLASSES
 
 Trial = Callable[[Tensor], float]
@@ -29,7 +29,8 @@ def classifying(network: Network, named: tuple[str, ...], is_stated: bool) -> Cl
     if not (isinstance(scores, Tensor) and isinstance(targets, Tensor) and scores.ndim <= 2):
         return None
     rows = scores if scores.ndim else scores[None]
-    if len(rows) != targets.numel() or not 0 < (width := rows[0].numel()) <= MOST_CLASSES:
+    is_sized = len(rows) == targets.numel() or (is_stated and is_one_hot(targets, scores))
+    if not is_sized or not 0 < (width := rows[0].numel()) <= MOST_CLASSES:
         return None
     gives = _gives(network.loss, scores, targets, width, is_named=is_stated)
     is_untried = not gives and scores is not outputs
@@ -99,14 +100,15 @@ def _gives(loss: Any, outputs: Tensor, targets: Tensor, width: int, is_named: bo
         takes_any = isfinite(trial(1 - beyond)) and isfinite(trial(right))
         is_unbounded = takes_any and _is_better(trial, beyond, than=_each_row(beyond, right))
         gives = "logits" if is_unbounded else "probabilities"
-    if is_named:
+    is_spread = is_one_hot(targets, outputs)
+    if is_named and not is_spread:
         return gives
     # A softmax ignores a shift of all outputs, and so does a loss that only ranks the examples.
     ignores_shift = gives == "logits" and isclose(trial(sure + 1), trial(sure), rel_tol=1e-4)
     if width == 1:
         return gives if gives == "logits" and not ignores_shift else None
     is_softmax = ignores_shift or _add_up_to_one(outputs.exp()) or are_probabilities(outputs)
-    return gives if is_softmax and not targets.is_floating_point() else None
+    return gives if is_softmax and (is_spread or not targets.is_floating_point()) else None
 
 
 def _trial(loss: Any, outputs: Tensor, targets: Tensor, fair: Tensor) -> Trial:
@@ -115,7 +117,8 @@ def _trial(loss: Any, outputs: Tensor, targets: Tensor, fair: Tensor) -> Trial:
 
     def trial(loss: Any, place: torch.device, rows: Tensor) -> float:
         made = rows.to(place, outputs.dtype, copy=True).view(len(rows), *outputs.shape[1:])
-        truth = torch.arange(len(rows)).to(place, targets.dtype).view(-1, *targets.shape[1:])
+        classes = torch.eye(len(rows)) if is_one_hot(targets, outputs) else torch.arange(len(rows))
+        truth = classes.to(place, targets.dtype).view(-1, *targets.shape[1:])
         try:
             with torch.no_grad():
                 return float(loss(made, truth))

@@ -30,6 +30,11 @@ Gives = Literal["logits", "probabilities"]
 _NEVER = 1e-30
 
 
+def is_one_hot(targets: Tensor, outputs: Tensor) -> bool:
+    """By their shapes: whether a target has a column for each class, and not the class's number."""
+    return targets.ndim == 2 and targets.shape[1] > 1 and targets.shape == outputs.shape
+
+
 @dataclass(frozen=True)
 class Classifying(NetworkTask):
     gives: Gives = "logits"
@@ -54,6 +59,13 @@ class Classifying(NetworkTask):
         return rows if rows.shape[1] > 1 else torch.cat([torch.zeros_like(rows), rows], 1)
 
     def records(self, outputs: Any, targets: Any, count: int) -> Tensor:
+        if is_one_hot(targets, outputs):
+            if ((targets.sum(1) - 1).abs() > 1e-3).any():
+                raise WardfedError(
+                    "model.factory: a one-hot target has no class, or several. If they can go "
+                    "together, name them in data.findings instead"
+                )
+            targets = targets.argmax(1)
         truth = targets.reshape(count, -1)[:, :1].float().round()
         if (odd := ~((truth >= 0) & (truth < len(self.classes)))).any():
             raise WardfedError(

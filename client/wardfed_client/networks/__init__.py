@@ -12,6 +12,9 @@ from contextlib import contextmanager
 
 from wardfed_common.errors import WardfedError
 
+MAPS = ("masks", "regions")
+"""The tasks in which a factory's model says something of each voxel."""
+
 _EXTRA = (
     "torch",
     "PIL",

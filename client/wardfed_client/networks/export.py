@@ -14,6 +14,7 @@ from torch.export import Dim
 from wardfed_client.algorithms.thresholds import or_half
 from wardfed_client.data.examples.form import Form
 from wardfed_client.data.examples.prepare import sized, standardised
+from wardfed_client.networks import MAPS
 from wardfed_client.networks.model_file import Description, description_to_apply, load_network
 from wardfed_client.networks.network import Network, moved
 from wardfed_client.networks.own_saved import network_to_export
@@ -31,7 +32,7 @@ class _Whole(nn.Module):
         super().__init__()
         self.network, self.description, self.own = network, description, own
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         saved = self.description
         if form := saved.form:
             x = _channels_first(inputs[0], form)
@@ -42,7 +43,7 @@ class _Whole(nn.Module):
             own.scores(own.call(self.network, [*inputs, None])) if own else self.network(*inputs)
         )
         if own and isinstance(own.task, Voxels):
-            return own.task.labels(outputs)
+            return own.task.labels(outputs), own.task.probabilities(outputs)
         if saved.data.findings or saved.task == "findings":
             return Detecting(saved.classes, saved.gives).rows(outputs, count).sigmoid()
         if saved.classes:
@@ -91,8 +92,8 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
             for each in inputs
         ]
         names = ["input"] if len(inputs) == 1 else [f"input_{k}" for k in range(len(inputs))]
-    output = "probabilities" if description.classes else "prediction"
-    output = "mask" if description.task == "masks" else output
+    outputs = ["mask"] * (description.task in MAPS)
+    outputs.append("probabilities" if description.classes else "prediction")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists optional packages
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -100,13 +101,16 @@ def export(folder: Path, out: Path, study: Path | None, data: Path | None) -> No
                 _Whole(module, description, network).eval(),
                 tuple(inputs),
                 input_names=names,
-                output_names=[output],
+                output_names=outputs,
                 dynamic_shapes=(tuple(shapes),),
                 opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        first, *rest = str(error.__cause__ or error).strip().splitlines()
+        cause = " ".join([first, *rest[: first.endswith(":")]])
+        if network and _differ_in_size(network):
+            cause += ". It may take only some sizes: give examples of one size, or an `inferer`"
         raise WardfedError(f"PyTorch cannot express this network in ONNX: {cause}") from None
     assert program
     for node in program.model.graph.all_nodes():

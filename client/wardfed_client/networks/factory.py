@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils import data as loading
 
 from wardfed_client.data.examples.form import Indices
+from wardfed_client.networks import MAPS
 from wardfed_client.networks.device import device
 from wardfed_client.networks.network import BATCH_SIZE, Batch, Network, seeded
 from wardfed_client.networks.own_batches import (
@@ -38,7 +39,7 @@ _PARTS = (
 _PLAIN_SAMPLERS = loading.SequentialSampler | loading.RandomSampler
 
 
-def built(study: Study, study_file: Path, data: Path) -> Parts:
+def built(study: Study, study_file: Path, data: Path, is_to_train: bool = True) -> Parts:
     """Call it `seeded` with the study's seed, so that a factory always draws the same."""
     given = run_factory(study.model, study_file, data)
     if not isinstance(given, Mapping):
@@ -46,7 +47,8 @@ def built(study: Study, study_file: Path, data: Path) -> Parts:
     if unknown := [name for name in given if name not in _PARTS]:
         raise WardfedError(f"model.factory: {unknown[0]!r} is none of {', '.join(_PARTS)}")
     parts = {_SPELLINGS.get(name, name): part for name, part in given.items() if part is not None}
-    if absent := [name for name in ("model", "data") if name not in parts]:
+    needed = ("model", "data" if is_to_train or "test" not in parts else "test")
+    if absent := [name for name in needed if name not in parts]:
         raise WardfedError(
             f"model.factory: what it returns has no `{absent[0]}`. Return "
             '{"model": ..., "data": ..., "loss": ...}'
@@ -79,6 +81,10 @@ def network_over(
     size = study.training.batch_size or getattr(data, "batch_size", None) or BATCH_SIZE
     if loader is not None and name != "data":
         size = loader.batch_size or size
+    elif name != "data" and (
+        "inferer" in parts or parts.get("task") in MAPS or "data" not in parts
+    ):
+        size = 1  # whole scans, which differ in size where training's crops do not
     module, loss = parts["model"], parts.get("loss", own_loss)
     for part in (module, loss):
         if isinstance(part, nn.Module):
@@ -169,7 +175,7 @@ def _reader(parts: Parts, name: str, examples: Any) -> Callable[[Indices], Entri
 
 
 def _loader(parts: Parts, name: str) -> loading.DataLoader[Any] | None:
-    return parts[name] if isinstance(parts[name], loading.DataLoader) else None
+    return parts[name] if isinstance(parts.get(name), loading.DataLoader) else None
 
 
 def dataset_of(parts: Parts, name: str) -> Any:

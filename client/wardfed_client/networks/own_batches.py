@@ -66,6 +66,8 @@ def entries_of(
             f"model.factory: its examples do not go into one batch: {error}. If they differ in "
             "size, use a batch_size of 1, or a DataLoader whose collate_fn pads them"
         ) from None
+    if isinstance(batch, Tensor):
+        return {0: batch}
     if not isinstance(batch, Mapping | list | tuple):
         raise WardfedError(
             "model.factory: each example must be a dictionary, or a tuple of tensors or numbers: "
@@ -86,13 +88,15 @@ def layout_of(parts: Parts, entries: Entries, needs_target: bool) -> Layout:
     """What the factory does not state follows from the batch's names and the model's signature."""
     signature, has_own_loss = _signature(parts["model"]), "loss" not in parts
     is_tuple = all(isinstance(key, int) for key in entries)
-    if is_tuple and has_own_loss:
+    if is_tuple and has_own_loss and needs_target:
         raise WardfedError(
             "model.factory: what it returns has no `loss`. Only a model that takes its batches as "
             "dictionaries can compute its own"
         )
     usual: list[Key] = [len(entries) - 1] if is_tuple else [k for k in _TARGETS if k in entries]
-    if "target" in parts:
+    if is_tuple and len(entries) == 1 and not needs_target:
+        usual = []
+    elif "target" in parts:
         usual = [parts["target"]] * (needs_target or parts["target"] in entries)
     if len(usual) > 1 or (needs_target and not usual and not has_own_loss):
         raise WardfedError(
@@ -107,7 +111,7 @@ def layout_of(parts: Parts, entries: Entries, needs_target: bool) -> Layout:
     else:
         inputs, keywords = (*given,) if isinstance(given, list | tuple) else (given,), ()
     keyword = str(target) if target in signature.parameters else "labels"
-    layout = Layout(inputs, keywords, target, keyword * has_own_loss)
+    layout = Layout(inputs, keywords, target, keyword * (has_own_loss and needs_target))
     try:
         layout.call(signature.bind, layout.batch(entries))
     except TypeError as error:

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping
-from math import nan
+from functools import partial
+from math import hypot, nan
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from wardfed_client.networks.tasks.task import NetworkTask
+from wardfed_client.networks.tasks.voxels import Voxels
 from wardfed_client.results.formats import number
 from wardfed_client.results.page import Section, Table
 from wardfed_client.results.small_counts import is_small
@@ -22,7 +25,7 @@ SUMS = 5
 """Of a metric: its numerator and denominator, and the examples in each and in their difference."""
 
 
-def checked(metrics: Any) -> Metrics:
+def checked(metrics: Any, task: NetworkTask) -> Metrics:
     is_sound = isinstance(metrics, Mapping) and all(
         isinstance(name, str) and re.fullmatch(r"\w{1,40}", name) and callable(function)
         for name, function in metrics.items()
@@ -32,7 +35,29 @@ def checked(metrics: Any) -> Metrics:
             f"model.factory: `metrics` must be a dictionary of up to {MOST_METRICS} functions of "
             "outputs and targets, named in up to 40 letters, digits or underscores"
         )
-    return dict(sorted(metrics.items()))
+    return {name: _adapted(name, metrics[name], task) for name in sorted(metrics)}
+
+
+def _adapted(name: str, metric: Any, task: NetworkTask) -> Any:
+    """MONAI's metrics take whatever they are given for a mask, and logits make nonsense of them."""
+    kinds = {kind.__name__ for kind in type(metric).__mro__ if kind.__module__.startswith("monai.")}
+    if "Metric" not in kinds or "RegressionMetric" in kinds:
+        return metric
+    return partial(_of_maps, name, metric, task)
+
+
+def _of_maps(name: str, metric: Any, task: NetworkTask, outputs: Any, targets: Any) -> Tensor:
+    values = None
+    if isinstance(task, Voxels):
+        values = metric(*(each.float() for each in task.maps(outputs, targets)))
+        getattr(metric, "reset", bool)()  # or it keeps every batch's
+    if not isinstance(values, Tensor) or values.ndim > 2:
+        raise WardfedError(
+            f"model.factory: the metric {name} is MONAI's {type(metric).__name__}. Of those, "
+            'wardfed takes the ones for numbers, and with the task "masks" or "regions" the ones '
+            "that give a figure for each case and class. Leave it out, or give your own function"
+        )
+    return values.nan_to_num(nan, posinf=hypot(*outputs.shape[2:]))  # the way to an empty mask
 
 
 def sums_of(metrics: Metrics, outputs: Any, targets: Any, count: int) -> Vector:

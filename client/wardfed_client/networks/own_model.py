@@ -162,7 +162,7 @@ def _network(parts: Parts, site: Site) -> Network:
     return replace(
         factory.with_inferer(network, parts),
         chances=factory.chances_of(parts),
-        metrics=own_metrics.checked(parts.get("metrics", {})),
+        metrics=own_metrics.checked(parts.get("metrics", {}), network.task),
         published=published_in(
             network.module, parts.get("published", True), site.study_file.parent
         ),
@@ -201,4 +201,9 @@ def _rehearse(network: Network, seed: int) -> None:
         log.warning(
             "the factory's examples draw on a generator that wardfed cannot seed, so a restart "
             "will not repeat them. Make it once, when the Dataset is built"
+        )
+    elif factory.changes_at_random(replace(network, training=network.held[:4]), same_seed=False):
+        log.warning(
+            "the held-out examples change at random, so the report's figures will be those of "
+            "crops or augmented copies. Give `validation`, without random transforms"
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from wardfed_client.data.examples.form import Indices
 from wardfed_client.networks import factory, own_metrics
 from wardfed_client.networks.factory import built, dataset_of, network_over
 from wardfed_client.networks.model_file import Description
-from wardfed_client.networks.network import Batch, Network, seeded
+from wardfed_client.networks.network import Batch, Network, forward, seeded
 from wardfed_client.networks.own_batches import Parts, are_crops
 from wardfed_client.networks.own_classes import are_probabilities, first_pass
 from wardfed_client.networks.own_task import TASKS
@@ -26,6 +27,10 @@ Named = Callable[[Indices, Batch], list[str]]
 
 _ADVICE = (
     'also return "test": the examples at the path given, in its order and without augmentation'
+)
+_NOTHING_TO_TRAIN_ON = (
+    "The factory was called to apply the model. If the path has nothing to train on, have it "
+    'return just "model", "test" and any "inferer", and for `evaluate` also "loss".'
 )
 
 
@@ -57,7 +62,8 @@ def network_to_score(
         return [file_of(images[row]) or str(index) for row, index in enumerate(indices)]
 
     network = factory.with_inferer(_as_saved(network, folder, description), parts)
-    return replace(network, metrics=own_metrics.checked(parts.get("metrics", {}))), named
+    metrics = own_metrics.checked(parts.get("metrics", {}), network.task)
+    return replace(network, metrics=metrics), named
 
 
 def file_of(image: Any) -> str:
@@ -68,11 +74,30 @@ def file_of(image: Any) -> str:
 def network_to_export(
     folder: Path, description: Description, study_file: Path | None, data: Path
 ) -> Network:
-    """Only the shape of its examples matters."""
+    """Only the shape of its examples matters. With an inferer, they are the model's windows."""
     parts, study = _rebuilt(folder, description, study_file, data)
     name = next(name for name in ("test", "validation", "data") if name in parts)
     network = network_over(parts, name, dataset_of(parts, name), study, needs_target=False)
-    return _as_saved(network, folder, description)
+    network = _as_saved(network, folder, description)
+    if "inferer" not in parts:
+        return network
+    return replace(network, batch=partial(_windows, factory.with_inferer(network, parts)))
+
+
+class _Called(Exception):
+    """Ends an inferer's work at its first call of the model, with that call's inputs."""
+
+
+def _windows(network: Network, indices: Indices) -> Batch:
+    def stop(_: object, inputs: tuple[Any, ...]) -> None:
+        raise _Called(*inputs)
+
+    try:
+        with network.module.register_forward_pre_hook(stop):
+            forward(network, batch := network.batch(indices))
+    except _Called as called:
+        return *(each[[0] * len(indices)] for each in called.args), None
+    return batch
 
 
 def _as_saved(network: Network, folder: Path, description: Description) -> Network:
@@ -101,8 +126,12 @@ def _rebuilt(
     study = read_study(study_file)
     if study.model.factory is None:
         raise WardfedError(f"{study_file} has no model.factory, so it did not make this model")
-    with seeded(study.training.seed):
-        parts = built(study, study_file, data)
+    try:
+        with seeded(study.training.seed):
+            parts = built(study, study_file, data, is_to_train=False)
+    except Exception as error:  # the factory's own code, whose traceback is its author's to read
+        error.add_note(_NOTHING_TO_TRAIN_ON)
+        raise
     load_weights(parts["model"].eval(), folder / WEIGHTS)
     return parts, study
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
+from wardfed_client.networks import MAPS
 from wardfed_client.networks.network import Network, forward
 from wardfed_client.networks.own_batches import Parts
 from wardfed_client.networks.own_classes import classifying, each_is_probability, first_pass
@@ -15,7 +16,7 @@ from wardfed_client.networks.tasks.classes import Classifying, Gives
 from wardfed_client.networks.tasks.findings import Detecting
 from wardfed_client.networks.tasks.numbers import Measuring
 from wardfed_client.networks.tasks.task import NetworkTask
-from wardfed_client.networks.tasks.voxels import Voxels
+from wardfed_client.networks.tasks.voxels import Regions, Voxels
 from wardfed_client.settings.data import MOST_FINDINGS, Data
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -27,6 +28,7 @@ TASKS: dict[str, Callable[[Names, Gives], NetworkTask]] = {
     "findings": Detecting,
     "numbers": lambda classes, gives: Measuring(),
     "masks": lambda classes, gives: Voxels(classes, gives=gives),
+    "regions": lambda classes, gives: Regions(classes, gives=gives),
     "loss": lambda classes, gives: NetworkTask(),
 }
 _MOST_TRIED = 1000  # examples, in search of an unknown finding
@@ -40,7 +42,7 @@ def with_task(network: Network, parts: Parts, data: Data) -> Network:
     setting = "data.findings" if data.findings else "data.classes"
     if not isinstance(stated, str) or stated not in ("", *TASKS):
         raise WardfedError(f"model.factory: {stated!r} is no task. {_STATE}")
-    if named and stated not in (("findings",) if data.findings else ("", "classes", "masks")):
+    if named and stated not in (("findings",) if data.findings else ("", "classes", *MAPS)):
         raise WardfedError(f'model.factory states the task "{stated}": leave out {setting}')
     if stated in ("", "classes"):
         task = _classes(network, named, is_stated=bool(stated or named))
@@ -66,7 +68,8 @@ def _classes(network: Network, named: Names, is_stated: bool) -> NetworkTask:
         said = f"data.classes lists {len(named)} classes" if named else 'the task is "classes"'
         raise WardfedError(
             f"{said}, but the model and loss of model.factory are not those of a classifier with "
-            "one output for each class, or one for two. If it is not meant to be one, leave that "
+            "one output for each class, or one for two. If each output is judged by itself, as by "
+            "a sigmoid, name them in data.findings. If it is not meant to be one, leave that "
             f"out, or have the factory give another task. {_STATE}"
         )
     if not task:
@@ -104,13 +107,13 @@ def _count(task: str, scores: Any, targets: Any) -> int:
         )
     if task == "numbers" and scores.numel() == targets.numel() and scores.shape[1:].numel() == 1:
         return 0
-    if task == "masks" and scores.ndim > 2:
-        return max(scores.shape[1], 2)
+    if task in MAPS and scores.ndim > 2:
+        return max(scores.shape[1], 2) if task == "masks" else scores.shape[1]
     is_row = scores.ndim == 2 and scores.numel() == targets.numel()
     if task == "findings" and is_row and scores.shape[1] <= MOST_FINDINGS:
         return scores.shape[1]
     findings = f"a value for each finding, of {MOST_FINDINGS} at most,"
-    needs = {"numbers": "one number", "masks": "a map for each class", "findings": findings}[task]
+    needs = {"numbers": "one number", "findings": findings}.get(task, "a map for each class")
     raise WardfedError(
         f'model.factory: for the task "{task}" the model must give {needs} for each example. It '
         f"gives the shape {(*scores.shape,)}, for targets of {(*targets.shape,)}"

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
-from scipy import ndimage
+import torch
+from torch import Tensor
 
 from wardfed_client.data.examples import volumes
 from wardfed_client.data.examples.file_kinds import VOLUMES
 from wardfed_client.networks.model_file import description_to_apply
 from wardfed_client.networks.network import seeded
-from wardfed_client.networks.own_saved import Named, file_of, network_to_score
+from wardfed_client.networks.own_saved import file_of, network_to_score
 from wardfed_client.networks.scoring import passes
 from wardfed_client.networks.tasks.voxels import Voxels
+from wardfed_client.prediction.source_grid import on_source_grid
 from wardfed_common.errors import WardfedError
 
 
@@ -28,41 +29,30 @@ def predict_own_masks(
     with seeded(0):
         network, named = network_to_score(folder, description_to_apply(folder), study, path, True)
         assert isinstance(network.task, Voxels)
-        out.mkdir(parents=True, exist_ok=True)
         for chunk, batch, outputs, _ in passes(network, network.training, with_targets=False):
-            labels = network.task.labels(network.scores(outputs)).cpu().numpy()
-            labels = labels.astype(np.min_scalar_type(len(network.task.classes)))
-            files = _written(out, named, chunk, batch, labels)
-            yield pl.DataFrame({"example": named(chunk, batch), "mask": files})
+            names = named(chunk, batch)
+            examples = zip(chunk, names, batch[0], network.scores(outputs), strict=True)
+            files = [_written(out, network.task, *example) for example in examples]
+            yield pl.DataFrame({"example": names, "mask": files})
 
 
-def _written(out: Path, named: Named, chunk: Any, batch: Any, labels: NDArray[Any]) -> list[str]:
+def _written(out: Path, task: Voxels, place: int, name: str, image: Any, scores: Tensor) -> str:
     """As NIfTI where MONAI has tracked the way from such a file, and otherwise as an array."""
-    files = []
-    for row, name in enumerate(named(chunk, batch)):
-        image = batch[0][row]
-        source = file_of(image)
-        is_nifti = source.lower().endswith(VOLUMES) and labels.ndim == 4
-        ending = ("" if name.lower().endswith(VOLUMES) else ".nii.gz") if is_nifti else ".npy"
-        file = out / f"{Path(name).name}{ending}"
-        while file.exists():  # folders may hold files of one name
-            file = file.with_name(f"{chunk[row]}-{file.name}")
-        if is_nifti:
-            _write_nifti(file, labels[row], image, volumes.read_volume(Path(source)))
-        else:
-            np.save(file, labels[row])
-        files.append(str(file))
-    return files
 
+    def labels(outputs: Tensor) -> Tensor:
+        return task.labels(outputs).to(torch.uint8 if len(task.classes) <= 256 else torch.int32)
 
-def _write_nifti(file: Path, labels: NDArray[Any], image: Any, like: volumes.Volume) -> None:
-    if labels.shape != image.shape[1:]:
-        raise WardfedError(
-            f"model.factory: outputs of the size {labels.shape} do not fit {file_of(image)}, which "
-            f"the model takes at {(*image.shape[1:],)}. Resize them in an `inferer`"
-        )
-    loaded = np.linalg.solve(np.asarray(image.affine), np.asarray(image.meta["original_affine"]))
-    way = loaded @ np.linalg.solve(like.stored, like.affine)
-    shape = like.voxels.shape[1:]
-    mask = ndimage.affine_transform(labels, way, output_shape=shape, order=0, mode="grid-constant")
-    volumes.write_mask(file, mask, like)
+    source = file_of(image)
+    is_nifti = source.lower().endswith(VOLUMES) and scores.ndim == 4
+    ending = ("" if name.lower().endswith(VOLUMES) else ".nii.gz") if is_nifti else ".npy"
+    file = out / f"{Path(name).name}{ending}"
+    while file.exists():  # folders may hold files of one name
+        file = file.with_name(f"{place}-{file.name}")
+    out.mkdir(parents=True, exist_ok=True)
+    if is_nifti:
+        like = volumes.read_volume(Path(source))
+        mask = on_source_grid(scores, labels, image, like)
+        volumes.write_mask(file, np.moveaxis(mask, 0, -1) if mask.ndim > 3 else mask, like)
+    else:
+        np.save(file, labels(scores[None])[0].cpu().numpy())
+    return str(file)

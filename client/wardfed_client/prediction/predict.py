@@ -12,7 +12,7 @@ import polars as pl
 from wardfed_client.data.tables.rows import Columns, read_features
 from wardfed_client.models.regression.families.flexible import Flexible
 from wardfed_client.models.regression.model_file import SavedModel, read_model
-from wardfed_client.networks import needing_torch
+from wardfed_client.networks import MAPS, needing_torch
 from wardfed_common.crypto.fixed_point import Vector
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
@@ -53,7 +53,7 @@ def predictions(
     fields = _fields(model_dir)
     if times and is_network(model_dir):
         raise WardfedError(_NO_TIMES)
-    has_own_masks = fields.get("task") == "masks"
+    has_own_masks = fields.get("task") in MAPS
     if out is None and (has_own_masks or gives_masks(model_dir)):
         raise WardfedError("this model gives masks: name a folder for them with --out")
     with needing_torch():

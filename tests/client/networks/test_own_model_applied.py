@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 from factories import READ
 from network_studies import cohort_of, hospitals, pictures, run, saved, write_study
@@ -90,3 +91,38 @@ def test_targets_that_are_no_class_do_for_predict_and_not_for_evaluate(trained, 
     np.testing.assert_allclose(found, expected, atol=1e-6)
     with pytest.raises(WardfedError, match="target is -1"):
         evaluate(model, unseen, study=study)
+
+
+def test_examples_to_predict_need_no_target(trained, tmp_path):
+    (model, unseen, expected), study = trained, study_with(tmp_path, "test=[*x]")
+    found = predict(model, unseen, study=study)["probability"]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    with pytest.raises(WardfedError, match="last the target"):
+        evaluate(model, unseen, study=study)
+
+
+def test_one_hot_targets_are_classes_if_the_loss_takes_a_softmax(trained, tmp_path):
+    (model, unseen, expected), parts = trained, "data=(x, torch.eye(2)[y]), task='classes'"
+    study, labels = study_with(tmp_path, parts), np.load(unseen)["labels"]
+    assert cohort_of(study, unseen).network.task.gives == "logits"
+    auc = evaluate(model, unseen, study=study)["auc"]
+    assert auc == pytest.approx(roc_auc_score(labels, expected), abs=1e-3)
+    code = tmp_path / "factory.py"
+    code.write_text(code.read_text().replace("CrossEntropyLoss", "BCEWithLogitsLoss"))
+    with pytest.raises(WardfedError, match="judged by itself"):
+        cohort_of(study, unseen)
+    with pytest.raises(WardfedError, match="no class, or several"):
+        cohort_of(study_with(tmp_path, parts.replace("eye(2)", "ones(2, 2).tril()")), unseen)
+
+
+@pytest.mark.parametrize(("part", "warns"), [("Noisy(x, y)", True), ("rows", False)])
+def test_held_out_examples_that_are_augmented_are_warned_of(trained, tmp_path, caplog, part, warns):
+    cohort_of(study_with(tmp_path, f"data=Noisy(x, y), validation={part}"), trained[1])
+    assert ("held-out examples change at random" in caplog.text) == warns
+
+
+def test_a_schedule_that_is_shorter_than_the_study_is_told_its_length(trained, tmp_path, caplog):
+    cosine = "torch.optim.lr_scheduler.CosineAnnealingLR(sgd, T_max=2)"
+    parts = f"data=rows, optimizer=(sgd := torch.optim.SGD(model.parameters())), schedule={cosine}"
+    cohort_of(write_study(tmp_path, factory=READ + FACTORY.format(parts), rounds=4), trained[1])
+    assert "T_max, of the study's 4 rounds" in caplog.text

@@ -166,7 +166,10 @@ def _read_nifti(path: Path) -> Volume:
 
 
 def write_mask(path: Path, mask: NDArray[Any], like: Volume) -> None:
-    """As NIfTI. Of the source's header it takes the placement, and no text or scaling."""
+    """As NIfTI. Of the source's header it takes the placement, and no text or scaling.
+
+    Several maps go on a fourth axis.
+    """
     values = like.as_stored(mask)
     if like.header is None:
         image = Nifti1Image(values, like.stored)
@@ -177,7 +180,7 @@ def write_mask(path: Path, mask: NDArray[Any], like: Volume) -> None:
     else:
         is_second = isinstance(like.header, nibabel.Nifti2Header)
         kind: Any = nibabel.Nifti2Image if is_second else Nifti1Image
-        image = kind(values.reshape(like.header.get_data_shape()[:3]), None)
+        image = kind(values.reshape(like.header.get_data_shape()[:3] + mask.shape[3:]), None)
         for field, value in like.header.items():
             if _PLACEMENT.fullmatch(field):
                 image.header[field] = value

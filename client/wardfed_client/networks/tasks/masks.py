@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from math import nan
+from typing import ClassVar
 
 import numpy as np
 
@@ -42,13 +43,20 @@ class Segmenting(NetworkTask):
     own: Callable[[], Mapping[str, Vector]] = dict
     """The Dice of this hospital's evaluated cases, by name."""
 
+    grid: ClassVar[str] = "each on its own grid"
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        """The classes that have a Dice."""
+        return self.classes[1:]
+
     @property
     def names(self) -> list[str]:
-        return ["dice", *(f"dice_{name}" for name in self.classes[1:])]
+        return ["dice", *(f"dice_{name}" for name in self.structures)]
 
     def sums(self, records: Vector, bins: int) -> Blocks:
         """`records` are those of whole cases, from `dice_of`."""
-        dice = with_means(records.reshape(-1, len(self.classes) - 1))
+        dice = with_means(records.reshape(-1, len(self.structures)))
         counts = [np.histogram(each[np.isfinite(each)], _BINS, (0, 1))[0] for each in dice.T]
         return {"dice": np.nansum(dice, axis=0), "cases": np.array(counts, float)}
 
@@ -60,7 +68,7 @@ class Segmenting(NetworkTask):
         return {name: mean for name, mean in means if np.isfinite(mean)}
 
     def sections(self, sums: Blocks, least: int, is_held_out: bool) -> list[Section]:
-        cases, names = sums["losses"][1], ["Mean", *self.classes[1:]]
+        cases, names = sums["losses"][1], ["Mean", *self.structures]
         own = self.own()
         dice = with_means(np.reshape([*own.values()], (len(own), len(names) - 1)))
         rows = [[name, *map(number, each)] for name, each in zip(own, dice, strict=True)]
@@ -72,7 +80,7 @@ class Segmenting(NetworkTask):
         if is_held_out:
             lead = f"On {cases:,.0f} held-out cases, segmented by a fit that did not see them."
         note = (
-            "The mean over cases, each on its own grid. A class counts in a case where the mask or "
+            f"The mean over cases, {self.grid}. A class counts in a case where the mask or "
             f"the prediction has it. A dash hides a mean over fewer than {least} cases."
         )
         means = [[name, number(m)] for name, m in zip(names, _means(sums, least), strict=True)]

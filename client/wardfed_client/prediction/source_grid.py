@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import rankdata
+from scipy.stats import spearmanr
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
@@ -77,4 +77,4 @@ def _likeness(image: NDArray[Any], source: NDArray[Any], back: Vector) -> float:
     values = np.stack([image[*here[is_inside].T], source[*there[is_inside].T]])
     if is_inside.sum() < _PROBES // 10 or not np.ptp(values, axis=1).all():
         return 0.0
-    return abs(float(np.corrcoef(rankdata(values, axis=1))[0, 1]))
+    return abs(float(spearmanr(*values).statistic))

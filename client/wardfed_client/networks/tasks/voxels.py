@@ -43,7 +43,8 @@ class Voxels(Segmenting):
         return found[:, None] == each, truth[:, None] == each
 
     def records(self, outputs: Any, targets: Any, count: int) -> Tensor:
-        pairs = zip(*(e.cpu().numpy() for e in self._with_truth(outputs, targets)), strict=True)
+        found, truth = self._with_truth(outputs, targets)
+        pairs = zip(found.cpu().numpy(), truth.cpu().numpy(), strict=True)
         return torch.from_numpy(np.array([dice_of(*pair, len(self.classes)) for pair in pairs]))
 
     def _is_likely(self, outputs: Tensor) -> Tensor:

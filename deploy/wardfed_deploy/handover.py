@@ -25,7 +25,8 @@ _PARTS = (
     f"*{files.REQUEST}",
     "*.key",
     "*.pub",
-    f"{files.ROSTERS}/*",
+    f"{files.ROSTERS}/*.json",
+    *files.REVOCATIONS,
     f"{files.SHARED_KEYS}/*",
 )
 
@@ -48,7 +49,7 @@ def hand_over(kit: Path, copy: Path, state: Path, user: str, owner: int | None =
         incoming, target = copy / ".incoming", copy / file.relative_to(kit)
         store.write_file(incoming, [file.read_bytes()], 0o600)
         os.chown(incoming, uid, gid)
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         incoming.replace(target)
     for path in (copy, *copy.rglob("*")):
         os.chown(path, uid, gid, follow_symlinks=False)

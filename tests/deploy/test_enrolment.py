@@ -297,7 +297,34 @@ def test_a_federation_of_format_1_gains_an_enrolled_hospital_and_new_keys(sites)
     sites.assert_nothing_secret_left(["new", "a"])
     before = files_in(sites.out)
     sites.run("revoke", sites.out, "b")
-    assert files_in(sites.out).keys() - before.keys() == {"server/roster/3.json"}
+    assert files_in(sites.out).keys() - before.keys() == {
+        "server/roster/3.json",
+        "server/roster/b.revoked",
+    }
+
+
+@pytest.mark.parametrize("place", ["roster", "roster/roster", "server/roster", "."])
+def test_a_revocation_holds_wherever_it_was_copied(enrolled, tmp_path, place):
+    said, kit = enrolled.run("revoke", enrolled.out, "north"), enrolled.kits / "server"
+    assert "also cuts off b, c" in said
+    shutil.copytree(enrolled.out / "server/roster", kit / place, dirs_exist_ok=True)
+    hand_over(kit, tmp_path / "copy", tmp_path / "state", str(os.getuid()))
+    for folder in (kit, tmp_path / "copy"):
+        findings = check_site(read_kit(folder), None, None, None, None)
+        assert (True, "roster", "hospitals: a, b, c; revoked: north") in findings
+
+
+def test_an_authority_from_an_older_backup_undoes_no_revocation_and_can_revoke(enrolled, tmp_path):
+    backup = shutil.copytree(enrolled.out, tmp_path / "backup")
+    for name in ("a", "b"):
+        enrolled.run("revoke", enrolled.out, name)
+    enrolled.deliver("server")
+    enrolled.out = backup
+    for name in ("c", "north"):  # as rosters 2 and 3 again
+        enrolled.run("revoke", backup, name)
+        enrolled.deliver("server")
+        roster = enrolled.kit("server").roster()
+        assert {"a", "b", name} <= {*roster.revoked} and not roster.hospitals
 
 
 def test_the_saved_kits_of_format_2_open():

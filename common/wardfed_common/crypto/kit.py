@@ -4,13 +4,13 @@ import hmac
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
@@ -24,6 +24,7 @@ from wardfed_common.addresses import split_address
 from wardfed_common.config import Name, S, Settings, parse_settings
 from wardfed_common.crypto.identity import Identity, Role, identity_of, sign
 from wardfed_common.errors import WardfedError
+from wardfed_common.names import SERVER, is_name
 
 FORMAT = 2
 WARNING_TIME = timedelta(days=60)
@@ -34,12 +35,19 @@ CERTIFICATE = "node.crt"
 REQUEST = ".csr"  # after the node's name
 SETTINGS = "settings.hpke"  # hospitals' and the central server's: a secret, encrypted to the node
 ROSTERS = "roster"  # the central server's: 1.json, 2.json and so on; the last one holds
+REVOKED = ".revoked"  # after a node's name, beside the rosters. No later roster undoes it.
 OWN_KEY = "own.key"  # one hospital's alone
 COLUMNS = "columns.toml"  # optional, and written by the hospital
 POLICY = "policy.toml"  # a hospital's, which it writes itself
 LOCK_KEY = "lock.key"  # in format 1, the central server's
 LOCK = "lock.pub"  # in format 1, hospitals'
 SHARED_KEYS = "shared-keys"  # in format 1, hospitals': the decryption keys, by id
+
+# A revocation must hold wherever a slip with `cp -R` has put it.
+REVOCATIONS = tuple(
+    f"{place}*{REVOKED}"
+    for place in (f"{ROSTERS}/", f"{ROSTERS}/{ROSTERS}/", f"{SERVER}/{ROSTERS}/", "")
+)
 
 HPKE = hpke.Suite(hpke.KEM.P256, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)  # RFC 9180
 HPKE_INFO = b"wardfed settings secret"
@@ -63,6 +71,15 @@ class Roster(Settings):
     """Each with the local servers above it."""
     analysts: dict[Name, tuple[Name, ...]]
     revoked: tuple[Name, ...] = ()
+
+    def without(self, revoked: Iterable[str]) -> Self:
+        gone = {*self.revoked, *revoked}
+        hospitals, analysts = (
+            {name: route for name, route in nodes.items() if name not in gone}
+            for nodes in (self.hospitals, self.analysts)
+        )
+        left = {"hospitals": hospitals, "analysts": analysts, "revoked": tuple(sorted(gone))}
+        return self.model_copy(update=left)
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,7 +144,9 @@ class Kit:
     def roster(self) -> Roster:
         numbered = (path for path in (self.folder / ROSTERS).glob("*.json") if path.stem.isdigit())
         first = self.folder / ROSTERS / "1.json"
-        return read_json(max(numbered, key=lambda path: int(path.stem), default=first), Roster)
+        last = read_json(max(numbered, key=lambda path: int(path.stem), default=first), Roster)
+        revoked = (path.stem for pattern in REVOCATIONS for path in self.folder.glob(pattern))
+        return last.without(filter(is_name, revoked))
 
     def columns(self) -> Path | None:
         return self.folder / COLUMNS if (self.folder / COLUMNS).exists() else None

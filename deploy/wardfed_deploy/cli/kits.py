@@ -128,7 +128,14 @@ def _say_what_to_send(out: Path, written: list[str], requested: "Requested") -> 
 @app.command()
 def revoke(folder: _Folder, node: Annotated[str, typer.Argument(help="Its name.")]) -> None:
     """Shut a node out for good."""
+    from wardfed_deploy.kits.authority import open_authority
     from wardfed_deploy.kits.provision import revoke
+    from wardfed_deploy.kits.register import unrevoked
 
     revoke(folder, node)
-    print(f"Copy {folder}/server/roster/ into the central server's kit: it then refuses {node}.")
+    print(f"Copy {folder}/server/roster into the central server's kit: it then refuses {node}.")
+    print("If that server is in Docker, also run its `docker compose up -d` or `launch` again.")
+    nodes = unrevoked(open_authority(folder).register())
+    if below := [name for name, each in nodes.items() if node in each.route]:
+        print(f"That also cuts off {listed(below, 20)}.")
+        print("Put them under another server in the federation file, and run `provision` again.")

@@ -131,7 +131,9 @@ def _publish(authority: Authority, old: Register, new: Register, written: list[s
         written = list(dict.fromkeys([SERVER, *written]))
     folder, file = authority.folder.parent / SERVER, f"{files.ROSTERS}/{new.rosters}.json"
     if SERVER in written and (new.rosters > old.rosters or not (folder / file).exists()):
-        _write(folder, {file: roster_of(new).model_dump_json(indent=1).encode()})
+        # An authority that is restored from an older backup writes these numbers again.
+        lasting = {f"{files.ROSTERS}/{name}{files.REVOKED}": b"revoked\n" for name in new.revoked}
+        _write(folder, lasting | {file: roster_of(new).model_dump_json(indent=1).encode()})
     if hasattr(os, "sync"):  # Windows has none
         os.sync()
     authority.save(new)

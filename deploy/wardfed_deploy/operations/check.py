@@ -46,6 +46,8 @@ def check_site(
 ) -> Iterator[Finding]:
     role = kit.identity.role
     yield _finding("kit", lambda: _kit(kit))
+    if role == Role.SERVER:
+        yield _finding("roster", lambda: _roster(kit))
     site = None
     if study:
         finding = _finding("study", lambda: _study(kit, study))
@@ -88,6 +90,12 @@ def _kit(kit: Kit) -> str:
     valid = f"valid until {kit.certificate.not_valid_after_utc:%Y-%m-%d}"
     authority = f"key authority {short_fingerprint(kit.authority)}"
     return f"{who}; {expiry_warning(kit.certificate) or valid}; {authority}"
+
+
+def _roster(kit: Kit) -> str:
+    roster = kit.roster()
+    revoked = listed(roster.revoked, 20) or "nobody"
+    return f"hospitals: {listed(roster.hospitals, 20)}; revoked: {revoked}"
 
 
 def _study(kit: Kit, file: Path) -> str:

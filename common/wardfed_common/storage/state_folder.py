@@ -17,8 +17,10 @@ IMAGE_ID = 10001  # of the image's own user, and of its group
 LENT = 0o770  # the mode of a folder that an operator shares with a node in a container
 LOG = "node.log"
 DECISIONS = "_decisions"
+OWNER = "_owner.json"
 
-_FILES = (LOG, store.LOCK, "_privacy-spent", "_released", "_proposals", DECISIONS)
+_EARLY = (LOG, store.LOCK, DECISIONS, OWNER)  # may be there before any study
+_FILES = (*_EARLY, "_privacy-spent", "_released", "_proposals")
 _RECORDS = ("hospital", "server", "local-server", ".privacy/secret", ".keys")
 
 
@@ -80,6 +82,10 @@ def _give(path: Path, like: os.stat_result) -> None:
 def own_entries(folder: Path) -> list[Path]:
     """What wardfed has put in a folder, which may hold other things too."""
     return [entry for entry in folder.iterdir() if entry.name in _FILES or _is_study(entry)]
+
+
+def is_new(folder: Path) -> bool:
+    return not folder.is_dir() or all(entry.name in _EARLY for entry in own_entries(folder))
 
 
 def close(folder: Path) -> None:

@@ -48,11 +48,13 @@ def server(
     """
     from wardfed_client.settings.proposed import proposed_agreement
     from wardfed_client.settings.study import read_agreement
+    from wardfed_common.storage.owner import claim
     from wardfed_server.app import run_server
 
     if not (study or stay):
         raise typer.BadParameter("give --study, or --stay to take proposed studies")
     opened = _open(kit, "central server", log_format)
+    claim(state, opened)
     run_server(opened, read_agreement, proposed_agreement, study, state, listen, metrics, stay)
 
 
@@ -67,9 +69,12 @@ def local_server(
     log_format: options.Format = LogFormat.TEXT,
 ) -> None:
     """Run a local server, which adds its cluster's ciphertexts."""
+    from wardfed_common.storage.owner import claim
     from wardfed_local_server.app import run_local_server
 
-    run_local_server(_open(kit, "local server", log_format), state, listen, connect, metrics, stay)
+    opened = _open(kit, "local server", log_format)
+    claim(state, opened)
+    run_local_server(opened, state, listen, connect, metrics, stay)
 
 
 @app.command()
@@ -99,6 +104,7 @@ def client(
     from wardfed_common.link.dial import route_up
     from wardfed_common.link.false_start import reporting_false_start
     from wardfed_common.link.tunnel import Tunnelled
+    from wardfed_common.storage.owner import claim
     from wardfed_common.storage.state_folder import occupied
 
     if (stay and (study or data)) or not (stay or (study and not dataset)):
@@ -113,6 +119,7 @@ def client(
 
         offer = Offer(opened, state, options.datasets_of(dataset or ()), columns, policy)
         command = [sys.executable, "-Pm", "wardfed_deploy", "client", f"--log-format={log_format}"]
+        claim(state, opened)
         run_standing(offer, route, [*command, f"--connect={route.address}"])
     if through:
         route = Tunnelled(opened, route.address, through / workers.SOCKET)
@@ -122,6 +129,7 @@ def client(
         if through:
             workers.work(through, site, state, lambda: run_hospital(opened, site, state, route))
         else:
+            claim(state, opened)
             with occupied(state):
                 run_hospital(opened, site, state, route)
 

@@ -26,8 +26,8 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.link.dial import route_up
 from wardfed_common.names import listed
 from wardfed_common.protocol.admission import PROTOCOL
-from wardfed_common.storage import store
-from wardfed_common.storage.state_folder import check_writable
+from wardfed_common.storage import owner, store
+from wardfed_common.storage.state_folder import check_writable, is_new
 from wardfed_common.wire_pb2 import Hello, Notice
 from wardfed_deploy.operations.rehearsal import rehearsal
 from wardfed_server.study_run import check_roster, schedule_of
@@ -111,6 +111,7 @@ def _study(kit: Kit, file: Path) -> str:
 
 def _state(kit: Kit, site: Site | None, state: Path) -> str:
     check_writable(state)
+    owner.check_owner(state, kit)
     if state.exists() and not inbox.is_alive(state):  # a standing client may be asked about
         with store.claimed(state):
             pass
@@ -123,7 +124,7 @@ def _state(kit: Kit, site: Site | None, state: Path) -> str:
                 schedule_of(kit, agreement, copy)
             elif kit.identity.role == Role.HOSPITAL:
                 Journal(copy / site.study.name, site.study, agreement.fingerprints)
-    return f"{state} can be used"
+    return f"{state} can be used" + f"; it {owner.NEW}" * is_new(state)
 
 
 def _cohort(kit: Kit, site: Site | None, state: Path | None) -> Cohort:
@@ -162,5 +163,5 @@ def _route(kit: Kit, site: Site | None, connect: str | None) -> str:
     notice = Notice.FromString(route.call("Check", hello.SerializeToString()))
     if notice.kind == Notice.REFUSE:
         raise WardfedError(f"{route.server} would refuse {kit.name}: {notice.text}")
-    wait = f", but {kit.name} would wait: {notice.text}" if notice.text else ""
+    wait = f", but {kit.name} would wait: {notice.text}" if notice.text and site else ""
     return f"{route.server} at {route.address} accepts this kit{wait}"

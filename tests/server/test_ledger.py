@@ -146,6 +146,14 @@ def test_another_authoritys_ledger_is_caught_by_a_kit(net, federation):
         audited(net, net.lines, authority=stranger)
 
 
+def test_a_ledger_that_was_sent_by_mail(net, tmp_path):
+    (ledger := tmp_path / "ledger.jsonl").write_bytes(b"".join(net.lines))
+    assert audit(tmp_path, [net.folder / "a"], None).witnessed
+    ledger.write_bytes(ledger.read_bytes().replace(b"\n", b"\r\n"))
+    with pytest.raises(WardfedError, match="Windows line endings"):
+        audit(tmp_path, [], None)
+
+
 def test_a_server_does_not_resume_on_a_shortened_ledger(net):
     (net.copy / "ledger.jsonl").write_bytes(b"".join(net.lines[:4]))
     result = wardfed(*net.command("server", state=net.copy.parent)[3:])

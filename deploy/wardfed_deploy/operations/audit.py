@@ -3,14 +3,16 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography import x509
 
-from wardfed_common.crypto.identity import fingerprint_of
+from wardfed_common.crypto.identity import fingerprint_of, short_fingerprint
 from wardfed_common.crypto.signatures import check_contribution, check_head
 from wardfed_common.errors import WardfedError
+from wardfed_common.names import checked_name
 from wardfed_common.proposal import short
 from wardfed_common.protocol.ledger import FORMAT, HEADS, LEDGER, Entry, digest_of, line_of
 from wardfed_common.storage import store
@@ -59,6 +61,7 @@ class Audit:
             *map(_order_line, self.orders),
             f"Study fingerprint: {self.opening['fingerprint']}",
             f"Key authority: {fingerprint_of(self.authority)}",
+            f"  which other commands show as {short_fingerprint(self.authority)}",
             f"Head: {self.digests[-1].hex()}",
             f"Heads kept by hospitals that agree: {self.witnessed}",
         ]
@@ -75,11 +78,11 @@ def _order_line(entry: Entry) -> str:
 
 def audit(folder: Path, hospitals: Sequence[Path], authority: x509.Certificate | None) -> Audit:
     path = folder / LEDGER
-    # Read before the ledger, which a running server may lengthen.
-    saved = store.load(record_in(folder))
-    heads = [head for each in hospitals for head in _heads(each, folder.name)]
     if not path.exists():
         raise WardfedError(f"there is no {path}: give the central server's STATE/<study> folder")
+    # Read before the ledger, which a running server may lengthen.
+    saved = store.load(record_in(folder))
+    heads = [head for each in hospitals for head in _heads(each, _study_of(path))]
     found: Audit | None = None
     for number, line in enumerate(_lines(path), 1):
         try:
@@ -93,11 +96,21 @@ def audit(folder: Path, hospitals: Sequence[Path], authority: x509.Certificate |
     if found is None:
         raise WardfedError(f"{path} is empty: its entries have been removed")
     if authority and found.authority != authority:
-        raise WardfedError(f"entry 1 of {path} is forged: it names another key authority")
+        raise WardfedError(
+            f"entry 1 of {path} names another key authority than the kit does: "
+            "the ledger is forged, or the kit is another federation's"
+        )
     _check_end(found, folder, ServerState.FromString(saved.body) if saved else None)
     for source, head in heads:
         _check_witness(found, source, head)
     return found
+
+
+def _study_of(ledger: Path) -> str:
+    """Its folder may have been copied under another name. A fault in it is named later."""
+    with suppress(*_UNREADABLE, ValueError):
+        return checked_name(json.loads(next(_lines(ledger), b""))["study"])
+    return ledger.parent.name
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -109,6 +122,8 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _check(found: Audit | None, number: int, line: bytes) -> Audit:
+    if line.endswith(b"}\r\n"):
+        raise ValueError("has been changed to Windows line endings: copy the file byte for byte")
     entry = json.loads(line.decode(errors="replace"))
     if entry["number"] != number:
         raise ValueError(f"is numbered {entry['number']}: an entry has been removed or reordered")

@@ -41,6 +41,8 @@ def hand_over(kit: Path, copy: Path, state: Path, user: str, owner: int | None =
             raise WardfedError(
                 f"{path.name} is a link that leaves the kit: put the file itself there"
             )
+    if slip := files.misplaced(kit):  # which the node could not tell from its copy
+        raise WardfedError(slip)
     for old in [path for pattern in _PARTS for path in copy.glob(pattern)]:
         if not (kit / old.relative_to(copy)).exists():  # such as a key that has been retired
             old.unlink()

@@ -170,7 +170,7 @@ def test_nodes_without_requests_are_named_and_only_local_servers_lack_the_settin
     assert "The key authority made the keys of b, c, server." in sites.provision()
     sites.deliver(*NODES)
     assert len({sites.kit(name).settings_tag(b"x") for name in ("server", "a", "b")}) == 1
-    with pytest.raises(WardfedError, match=r"cannot read .*settings\.hpke"):
+    with pytest.raises(WardfedError, match=r"settings\.hpke is missing"):
         sites.kit("north").settings_tag(b"x")
     shutil.copy(sites.kits / "a/settings.hpke", sites.kits / "b")
     with pytest.raises(WardfedError, match="damaged or another kit's"):
@@ -253,6 +253,54 @@ def test_the_next_key_waits_for_its_certificate_and_own_key_never_changes(enroll
     (enrolled.requests / "b.csr").unlink()
     with pytest.raises(WardfedError, match="there is no request from b"):
         enrolled.renew("a", "b")
+
+
+def test_an_old_request_does_not_bring_back_a_key_that_was_replaced(enrolled):
+    old = (enrolled.requests / "a.csr").read_bytes()
+    enrolled.enrol("a")
+    enrolled.renew()
+    (enrolled.requests / "a.csr").write_bytes(old)
+    before = files_in(enrolled.out)
+    for command in (enrolled.renew, enrolled.provision):
+        with pytest.raises(WardfedError, match=r"a\.csr is an old request"):
+            command()
+    assert files_in(enrolled.out) == before
+
+
+def test_a_folder_that_is_copied_a_level_too_deep_is_named(sites, tmp_path):
+    sites.enrol(*NODES)
+    sites.provision()
+    kit, slip = sites.kits / "a", "where it has no effect: move what is in that folder up"
+    shutil.copytree(sites.out / "a", kit / "a")
+    with pytest.raises(WardfedError, match=slip):
+        read_kit(kit)
+    sites.deliver("a")
+    assert next(check_site(read_kit(kit), None, None, None, None))[0]
+    sites.run("renew", sites.out)
+    shutil.copy(sites.out / "a/node.crt", kit / "a")
+    assert slip in next(check_site(read_kit(kit), None, None, None, None))[2]
+    with pytest.raises(WardfedError, match=slip):
+        hand_over(kit, tmp_path / "copy", tmp_path / "state", str(os.getuid()))
+
+
+def test_a_half_copied_kit_or_anothers_files_are_named(enrolled):
+    shutil.copytree(enrolled.out / "b", enrolled.kits / "a", dirs_exist_ok=True)
+    (enrolled.kits / "b/kit.json").unlink()
+    (enrolled.kits / "c/node.key").unlink()
+    for name, fault in zip("abc", ["a key of b", "kit.json is missing", "has lost"], strict=True):
+        with pytest.raises(WardfedError, match=fault):
+            enrolled.kit(name)
+
+
+def test_a_refresh_makes_no_authority_and_asks_for_no_key_to_be_sent(sites):
+    command = "provision", sites.federation, "--out", sites.out
+    with pytest.raises(WardfedError, match="has no key authority"):
+        sites.run(*command, "--refresh")
+    assert "Made a new key authority" in sites.run(*command)
+    (sites.out / "a/compose.yml").unlink()
+    said = sites.run(*command, "--refresh")
+    assert "Send each node those files" in said and "are secret" not in said
+    assert (sites.out / "a/compose.yml").exists()
 
 
 def test_a_request_that_was_left_out_gives_nobody_a_mailed_key_unawares(sites):

@@ -173,9 +173,28 @@ def expiry_warning(certificate: x509.Certificate) -> str | None:
     return f"the certificate of {identity_of(certificate).name} expires on {end:%Y-%m-%d}: {_RENEW}"
 
 
+def misplaced(folder: Path) -> str | None:
+    """Says so if a newer certificate for the kit has been copied to a level too deep."""
+    keys = [key.public_key() for key in node_keys(folder).values()]
+    for path in sorted(folder.glob(f"*/{CERTIFICATE}")):
+        with suppress(WardfedError):
+            found = read_certificate(path.parent)[0]
+            used = read_certificate(folder)[0] if (folder / CERTIFICATE).exists() else None
+            is_older = used and found.not_valid_before_utc < used.not_valid_before_utc
+            if found.public_key() in keys and found != used and not is_older:
+                return (
+                    f"what the key authority sent is in {path.parent}, where it has no effect: "
+                    f"move what is in that folder up into {folder}"
+                )
+    return None
+
+
 def read_kit(folder: Path, role: Role | None = None) -> Kit:
-    if not (folder / DESCRIPTION).exists():
-        if request := next(folder.glob(f"*{REQUEST}"), None):
+    request = next(folder.glob(f"*{REQUEST}"), None)
+    if not any((folder / name).exists() for name in (DESCRIPTION, CERTIFICATE)):
+        if slip := misplaced(folder):
+            raise WardfedError(slip)
+        if request:
             raise WardfedError(
                 f"{folder} is enrolled, and has no certificate yet: send {request.name} to the key "
                 f"authority, and copy what is in the folder that comes back into {folder}"
@@ -184,6 +203,8 @@ def read_kit(folder: Path, role: Role | None = None) -> Kit:
             f"{folder} is not a kit: give the node's own folder from `wardfed provision`"
         )
     description, keys = read_json(folder / DESCRIPTION, Description), node_keys(folder)
+    if not keys and (request or (folder / OWN_KEY).exists()):
+        raise WardfedError(f"{folder} has lost its {key_file(1)}: restore it from a backup")
     if not keys:
         raise WardfedError(
             f"{folder} has no {key_file(1)}: copy what is in it into the folder that "
@@ -192,7 +213,12 @@ def read_kit(folder: Path, role: Role | None = None) -> Kit:
     authority, (certificate, identity) = read_authority(folder), read_certificate(folder)
     public, publics = certificate.public_key(), [key.public_key() for key in keys.values()]
     if not (number := next((at for at in keys if keys[at].public_key() == public), None)):
-        raise WardfedError(f"{CERTIFICATE} and the keys in {folder} are from different kits")
+        raise WardfedError(
+            misplaced(folder)
+            or f"{folder / CERTIFICATE} certifies a key of {identity.name} that is not in that "
+            "folder: copy in the latest files that the key authority sent for this node, or "
+            "restore the key from a backup"
+        )
     request = folder / f"{identity.name}{REQUEST}"
     if request.exists() and _load(request, _requested_key) not in publics:
         raise WardfedError(
@@ -286,5 +312,7 @@ def _load(path: Path, parse: Callable[[bytes], _Parsed]) -> _Parsed:
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
+    except FileNotFoundError:
+        raise WardfedError(f"{path} is missing: {_RESTORE}") from None
     except OSError as error:
         raise WardfedError(f"cannot read {path}: {error.strerror}") from None

@@ -67,17 +67,28 @@ def provision(
     server's kit only gains a roster with the new name.
     """
     from wardfed_deploy.kits import provision as kits
+    from wardfed_deploy.kits.authority import open_authority
     from wardfed_deploy.kits.enrolment import read_requests
-    from wardfed_deploy.kits.federation import read_federation
+    from wardfed_deploy.kits.federation import AUTHORITY, read_federation
 
     members = read_federation(federation)
     names = {node.name for node in members.nodes()}
     requested = read_requests(requests, names) if requests else {}
+    if refresh:
+        open_authority(out)  # or a typo would give every node a kit that overwrites its keys
+    is_new = not (out / AUTHORITY).exists()
     written = kits.provision(members, out, days, requested)
-    written = kits.refresh(out) if refresh else written
-    print(f"Wrote to {out}: {listed(written, 20)}." if written else f"{out} is up to date.")
+    if is_new:
+        print("Made a new key authority. Its kits do not work with those of any earlier one.")
+    if written:
+        print(f"Wrote to {out}: {listed(written, 20)}.")
+    elif not refresh:
+        print(f"{out} is up to date.")
     _say_what_to_send(out, written, requested)
-    print(f"Keep {out / 'authority'} offline and backed up: whoever has it can certify any node.")
+    if refresh:
+        print(f"Rewrote compose*.yml and README.txt for {listed(kits.refresh(out), 20)}.")
+        print(f"Send each node those files from its folder in {out}. They hold no secret.")
+    print(f"Keep {out / AUTHORITY} offline and backed up: whoever has it can certify any node.")
 
 
 @app.command()

@@ -20,7 +20,7 @@ app = typer.Typer()
 
 def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "Kit":
     from wardfed_common.crypto.identity import Role
-    from wardfed_common.crypto.kit import expiry_warning, read_kit
+    from wardfed_common.crypto.kit import expiry_warning, misplaced, read_kit
 
     start_logging(role, as_json=log_format == LogFormat.JSON)
     check_can_run_nodes()
@@ -28,6 +28,8 @@ def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "K
     start_logging(kit.name, as_json=log_format == LogFormat.JSON)
     if not kit.expired() and (warning := expiry_warning(kit.certificate)):
         log.warning(warning)
+    if slip := misplaced(folder):
+        log.warning(slip)
     return kit
 
 
@@ -221,9 +223,9 @@ def audit(
 
     Exits 1 at the first fault, and 3 if the ledger is sound but the study is unfinished.
     """
-    from wardfed_common.crypto.kit import read_kit
+    from wardfed_common.crypto.kit import read_authority
     from wardfed_deploy.operations.audit import audit
 
-    found = audit(folder, hospitals or [], read_kit(kit).authority if kit else None)
+    found = audit(folder, hospitals or [], read_authority(kit) if kit else None)
     print(*map(printable, found.describe()), sep="\n")
     raise typer.Exit(0 if found.ending else 3)

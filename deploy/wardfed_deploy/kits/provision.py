@@ -93,7 +93,10 @@ def renew(
             _write_public_half(authority, register.federation, nodes[name], issued[name])
         else:
             _write(out / name, {files.CERTIFICATE: issued[name].encode()})
-    updated = register.model_copy(update={"certificates": issued})
+    retired = [short_fingerprint(_public(register.certificates[name])) for name in sorted(changed)]
+    updated = register.model_copy(
+        update={"certificates": issued, "retired": (*register.retired, *retired)}
+    )
     return _publish(authority, register, updated, chosen)
 
 
@@ -119,6 +122,11 @@ def _new_keys(known: Register | None, requested: Requested) -> set[str]:
     owners = {short_fingerprint(_public(certificate)): name for name, certificate in issued.items()}
     new = {name for name, key in requested.items() if owners.get(short_fingerprint(key)) != name}
     for name in sorted(new):
+        if known and short_fingerprint(requested[name]) in known.retired:
+            raise WardfedError(
+                f"{name}{files.REQUEST} is an old request, for a key that {name} has replaced: "
+                "move it away"
+            )
         if (owner := owners.setdefault(short_fingerprint(requested[name]), name)) != name:
             raise WardfedError(f"{name} requests the key of {owner}: each needs a kit of its own")
     return new

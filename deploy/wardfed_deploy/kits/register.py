@@ -19,6 +19,8 @@ class Register(Settings):
     certificates: dict[Name, str] = Field(default_factory=dict)
     revoked: tuple[Name, ...] = ()
     rosters: int = 0
+    retired: tuple[str, ...] = ()
+    """Fingerprints of the keys that nodes have replaced, and may have deleted."""
 
 
 def unrevoked(register: Register) -> dict[str, Node]:

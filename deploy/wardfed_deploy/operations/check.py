@@ -21,7 +21,7 @@ from wardfed_client.settings.study import agreement_of, read_agreement, read_stu
 from wardfed_client.standing import inbox
 from wardfed_common.config import read_settings
 from wardfed_common.crypto.identity import Role, short_fingerprint
-from wardfed_common.crypto.kit import Kit, expiry_warning
+from wardfed_common.crypto.kit import Kit, expiry_warning, misplaced
 from wardfed_common.errors import WardfedError
 from wardfed_common.link.dial import route_up
 from wardfed_common.names import listed
@@ -78,8 +78,8 @@ def _finding(what: str, check: Callable[[], str]) -> Finding:
 
 
 def _kit(kit: Kit) -> str:
-    if expired := kit.expired():
-        raise WardfedError(expired)
+    if fault := misplaced(kit.folder) or kit.expired():
+        raise WardfedError(fault)
     if loose := [path for path in kit.folder.rglob("*.key") if path.stat().st_mode & 0o077]:
         raise WardfedError(f"other users can read {loose[0]}: run `chmod -R go-rwx {kit.folder}`")
     if kit.identity.role == Role.HOSPITAL:

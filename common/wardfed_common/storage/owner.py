@@ -4,7 +4,7 @@ from pathlib import Path
 
 from wardfed_common.config import Name, Settings
 from wardfed_common.crypto.identity import Role, short_fingerprint
-from wardfed_common.crypto.kit import FORMAT, OWN_KEY, Kit, read_json
+from wardfed_common.crypto.kit import FORMAT, Kit, read_json
 from wardfed_common.errors import WardfedError
 from wardfed_common.logs import log
 from wardfed_common.storage import store
@@ -48,7 +48,7 @@ def check_owner(state: Path, kit: Kit) -> bool:
         )
     if found.own_key != this.own_key:
         raise WardfedError(
-            f"{state} was used with another {OWN_KEY} than is in {kit.folder}: restore that file "
+            f"{state} was used with another own.key than is in {kit.folder}: restore that file "
             f"from a backup. If it is lost, delete {path}; {_FORGETS}"
         )
     return True

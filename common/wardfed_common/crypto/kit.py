@@ -4,13 +4,13 @@ import hmac
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidTag, UnsupportedAlgorithm
@@ -24,6 +24,7 @@ from wardfed_common.addresses import split_address
 from wardfed_common.config import Name, S, Settings, parse_settings
 from wardfed_common.crypto.identity import Identity, Role, identity_of, sign
 from wardfed_common.errors import WardfedError
+from wardfed_common.names import SERVER, is_name
 
 FORMAT = 2
 WARNING_TIME = timedelta(days=60)
@@ -34,12 +35,19 @@ CERTIFICATE = "node.crt"
 REQUEST = ".csr"  # after the node's name
 SETTINGS = "settings.hpke"  # hospitals' and the central server's: a secret, encrypted to the node
 ROSTERS = "roster"  # the central server's: 1.json, 2.json and so on; the last one holds
+REVOKED = ".revoked"  # after a node's name, beside the rosters. No later roster undoes it.
 OWN_KEY = "own.key"  # one hospital's alone
 COLUMNS = "columns.toml"  # optional, and written by the hospital
 POLICY = "policy.toml"  # a hospital's, which it writes itself
 LOCK_KEY = "lock.key"  # in format 1, the central server's
 LOCK = "lock.pub"  # in format 1, hospitals'
 SHARED_KEYS = "shared-keys"  # in format 1, hospitals': the decryption keys, by id
+
+# A revocation must hold wherever a slip with `cp -R` has put it.
+REVOCATIONS = tuple(
+    f"{place}*{REVOKED}"
+    for place in (f"{ROSTERS}/", f"{ROSTERS}/{ROSTERS}/", f"{SERVER}/{ROSTERS}/", "")
+)
 
 HPKE = hpke.Suite(hpke.KEM.P256, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)  # RFC 9180
 HPKE_INFO = b"wardfed settings secret"
@@ -63,6 +71,15 @@ class Roster(Settings):
     """Each with the local servers above it."""
     analysts: dict[Name, tuple[Name, ...]]
     revoked: tuple[Name, ...] = ()
+
+    def without(self, revoked: Iterable[str]) -> Self:
+        gone = {*self.revoked, *revoked}
+        hospitals, analysts = (
+            {name: route for name, route in nodes.items() if name not in gone}
+            for nodes in (self.hospitals, self.analysts)
+        )
+        left = {"hospitals": hospitals, "analysts": analysts, "revoked": tuple(sorted(gone))}
+        return self.model_copy(update=left)
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,7 +144,9 @@ class Kit:
     def roster(self) -> Roster:
         numbered = (path for path in (self.folder / ROSTERS).glob("*.json") if path.stem.isdigit())
         first = self.folder / ROSTERS / "1.json"
-        return read_json(max(numbered, key=lambda path: int(path.stem), default=first), Roster)
+        last = read_json(max(numbered, key=lambda path: int(path.stem), default=first), Roster)
+        revoked = (path.stem for pattern in REVOCATIONS for path in self.folder.glob(pattern))
+        return last.without(filter(is_name, revoked))
 
     def columns(self) -> Path | None:
         return self.folder / COLUMNS if (self.folder / COLUMNS).exists() else None
@@ -154,9 +173,28 @@ def expiry_warning(certificate: x509.Certificate) -> str | None:
     return f"the certificate of {identity_of(certificate).name} expires on {end:%Y-%m-%d}: {_RENEW}"
 
 
+def misplaced(folder: Path) -> str | None:
+    """Says so if a newer certificate for the kit has been copied to a level too deep."""
+    keys = [key.public_key() for key in node_keys(folder).values()]
+    for path in sorted(folder.glob(f"*/{CERTIFICATE}")):
+        with suppress(WardfedError):
+            found = read_certificate(path.parent)[0]
+            used = read_certificate(folder)[0] if (folder / CERTIFICATE).exists() else None
+            is_older = used and found.not_valid_before_utc < used.not_valid_before_utc
+            if found.public_key() in keys and found != used and not is_older:
+                return (
+                    f"what the key authority sent is in {path.parent}, where it has no effect: "
+                    f"move what is in that folder up into {folder}"
+                )
+    return None
+
+
 def read_kit(folder: Path, role: Role | None = None) -> Kit:
-    if not (folder / DESCRIPTION).exists():
-        if request := next(folder.glob(f"*{REQUEST}"), None):
+    request = next(folder.glob(f"*{REQUEST}"), None)
+    if not any((folder / name).exists() for name in (DESCRIPTION, CERTIFICATE)):
+        if slip := misplaced(folder):
+            raise WardfedError(slip)
+        if request:
             raise WardfedError(
                 f"{folder} is enrolled, and has no certificate yet: send {request.name} to the key "
                 f"authority, and copy what is in the folder that comes back into {folder}"
@@ -165,6 +203,8 @@ def read_kit(folder: Path, role: Role | None = None) -> Kit:
             f"{folder} is not a kit: give the node's own folder from `wardfed provision`"
         )
     description, keys = read_json(folder / DESCRIPTION, Description), node_keys(folder)
+    if not keys and (request or (folder / OWN_KEY).exists()):
+        raise WardfedError(f"{folder} has lost its {key_file(1)}: restore it from a backup")
     if not keys:
         raise WardfedError(
             f"{folder} has no {key_file(1)}: copy what is in it into the folder that "
@@ -173,7 +213,12 @@ def read_kit(folder: Path, role: Role | None = None) -> Kit:
     authority, (certificate, identity) = read_authority(folder), read_certificate(folder)
     public, publics = certificate.public_key(), [key.public_key() for key in keys.values()]
     if not (number := next((at for at in keys if keys[at].public_key() == public), None)):
-        raise WardfedError(f"{CERTIFICATE} and the keys in {folder} are from different kits")
+        raise WardfedError(
+            misplaced(folder)
+            or f"{folder / CERTIFICATE} certifies a key of {identity.name} that is not in that "
+            "folder: copy in the latest files that the key authority sent for this node, or "
+            "restore the key from a backup"
+        )
     request = folder / f"{identity.name}{REQUEST}"
     if request.exists() and _load(request, _requested_key) not in publics:
         raise WardfedError(
@@ -267,5 +312,7 @@ def _load(path: Path, parse: Callable[[bytes], _Parsed]) -> _Parsed:
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
+    except FileNotFoundError:
+        raise WardfedError(f"{path} is missing: {_RESTORE}") from None
     except OSError as error:
         raise WardfedError(f"cannot read {path}: {error.strerror}") from None

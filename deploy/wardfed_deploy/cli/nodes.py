@@ -20,7 +20,7 @@ app = typer.Typer()
 
 def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "Kit":
     from wardfed_common.crypto.identity import Role
-    from wardfed_common.crypto.kit import expiry_warning, read_kit
+    from wardfed_common.crypto.kit import expiry_warning, misplaced, read_kit
 
     start_logging(role, as_json=log_format == LogFormat.JSON)
     check_can_run_nodes()
@@ -28,6 +28,8 @@ def _open(folder: Path, role: str, log_format: LogFormat = LogFormat.TEXT) -> "K
     start_logging(kit.name, as_json=log_format == LogFormat.JSON)
     if not kit.expired() and (warning := expiry_warning(kit.certificate)):
         log.warning(warning)
+    if slip := misplaced(folder):
+        log.warning(slip)
     return kit
 
 
@@ -48,11 +50,13 @@ def server(
     """
     from wardfed_client.settings.proposed import proposed_agreement
     from wardfed_client.settings.study import read_agreement
+    from wardfed_common.storage.owner import claim
     from wardfed_server.app import run_server
 
     if not (study or stay):
         raise typer.BadParameter("give --study, or --stay to take proposed studies")
     opened = _open(kit, "central server", log_format)
+    claim(state, opened)
     run_server(opened, read_agreement, proposed_agreement, study, state, listen, metrics, stay)
 
 
@@ -67,9 +71,12 @@ def local_server(
     log_format: options.Format = LogFormat.TEXT,
 ) -> None:
     """Run a local server, which adds its cluster's ciphertexts."""
+    from wardfed_common.storage.owner import claim
     from wardfed_local_server.app import run_local_server
 
-    run_local_server(_open(kit, "local server", log_format), state, listen, connect, metrics, stay)
+    opened = _open(kit, "local server", log_format)
+    claim(state, opened)
+    run_local_server(opened, state, listen, connect, metrics, stay)
 
 
 @app.command()
@@ -99,6 +106,7 @@ def client(
     from wardfed_common.link.dial import route_up
     from wardfed_common.link.false_start import reporting_false_start
     from wardfed_common.link.tunnel import Tunnelled
+    from wardfed_common.storage.owner import claim
     from wardfed_common.storage.state_folder import occupied
 
     if (stay and (study or data)) or not (stay or (study and not dataset)):
@@ -113,6 +121,7 @@ def client(
 
         offer = Offer(opened, state, options.datasets_of(dataset or ()), columns, policy)
         command = [sys.executable, "-Pm", "wardfed_deploy", "client", f"--log-format={log_format}"]
+        claim(state, opened)
         run_standing(offer, route, [*command, f"--connect={route.address}"])
     if through:
         route = Tunnelled(opened, route.address, through / workers.SOCKET)
@@ -122,6 +131,7 @@ def client(
         if through:
             workers.work(through, site, state, lambda: run_hospital(opened, site, state, route))
         else:
+            claim(state, opened)
             with occupied(state):
                 run_hospital(opened, site, state, route)
 
@@ -213,9 +223,9 @@ def audit(
 
     Exits 1 at the first fault, and 3 if the ledger is sound but the study is unfinished.
     """
-    from wardfed_common.crypto.kit import read_kit
+    from wardfed_common.crypto.kit import read_authority
     from wardfed_deploy.operations.audit import audit
 
-    found = audit(folder, hospitals or [], read_kit(kit).authority if kit else None)
+    found = audit(folder, hospitals or [], read_authority(kit) if kit else None)
     print(*map(printable, found.describe()), sep="\n")
     raise typer.Exit(0 if found.ending else 3)

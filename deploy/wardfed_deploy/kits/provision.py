@@ -93,7 +93,10 @@ def renew(
             _write_public_half(authority, register.federation, nodes[name], issued[name])
         else:
             _write(out / name, {files.CERTIFICATE: issued[name].encode()})
-    updated = register.model_copy(update={"certificates": issued})
+    retired = [short_fingerprint(_public(register.certificates[name])) for name in sorted(changed)]
+    updated = register.model_copy(
+        update={"certificates": issued, "retired": (*register.retired, *retired)}
+    )
     return _publish(authority, register, updated, chosen)
 
 
@@ -119,6 +122,11 @@ def _new_keys(known: Register | None, requested: Requested) -> set[str]:
     owners = {short_fingerprint(_public(certificate)): name for name, certificate in issued.items()}
     new = {name for name, key in requested.items() if owners.get(short_fingerprint(key)) != name}
     for name in sorted(new):
+        if known and short_fingerprint(requested[name]) in known.retired:
+            raise WardfedError(
+                f"{name}{files.REQUEST} is an old request, for a key that {name} has replaced: "
+                "move it away"
+            )
         if (owner := owners.setdefault(short_fingerprint(requested[name]), name)) != name:
             raise WardfedError(f"{name} requests the key of {owner}: each needs a kit of its own")
     return new
@@ -131,7 +139,9 @@ def _publish(authority: Authority, old: Register, new: Register, written: list[s
         written = list(dict.fromkeys([SERVER, *written]))
     folder, file = authority.folder.parent / SERVER, f"{files.ROSTERS}/{new.rosters}.json"
     if SERVER in written and (new.rosters > old.rosters or not (folder / file).exists()):
-        _write(folder, {file: roster_of(new).model_dump_json(indent=1).encode()})
+        # An authority that is restored from an older backup writes these numbers again.
+        lasting = {f"{files.ROSTERS}/{name}{files.REVOKED}": b"revoked\n" for name in new.revoked}
+        _write(folder, lasting | {file: roster_of(new).model_dump_json(indent=1).encode()})
     if hasattr(os, "sync"):  # Windows has none
         os.sync()
     authority.save(new)

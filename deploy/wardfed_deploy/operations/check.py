@@ -21,13 +21,13 @@ from wardfed_client.settings.study import agreement_of, read_agreement, read_stu
 from wardfed_client.standing import inbox
 from wardfed_common.config import read_settings
 from wardfed_common.crypto.identity import Role, short_fingerprint
-from wardfed_common.crypto.kit import Kit, expiry_warning
+from wardfed_common.crypto.kit import Kit, expiry_warning, misplaced
 from wardfed_common.errors import WardfedError
 from wardfed_common.link.dial import route_up
 from wardfed_common.names import listed
 from wardfed_common.protocol.admission import PROTOCOL
-from wardfed_common.storage import store
-from wardfed_common.storage.state_folder import check_writable
+from wardfed_common.storage import owner, store
+from wardfed_common.storage.state_folder import check_writable, is_new
 from wardfed_common.wire_pb2 import Hello, Notice
 from wardfed_deploy.operations.rehearsal import rehearsal
 from wardfed_server.study_run import check_roster, schedule_of
@@ -46,6 +46,8 @@ def check_site(
 ) -> Iterator[Finding]:
     role = kit.identity.role
     yield _finding("kit", lambda: _kit(kit))
+    if role == Role.SERVER:
+        yield _finding("roster", lambda: _roster(kit))
     site = None
     if study:
         finding = _finding("study", lambda: _study(kit, study))
@@ -76,8 +78,8 @@ def _finding(what: str, check: Callable[[], str]) -> Finding:
 
 
 def _kit(kit: Kit) -> str:
-    if expired := kit.expired():
-        raise WardfedError(expired)
+    if fault := misplaced(kit.folder) or kit.expired():
+        raise WardfedError(fault)
     if loose := [path for path in kit.folder.rglob("*.key") if path.stat().st_mode & 0o077]:
         raise WardfedError(f"other users can read {loose[0]}: run `chmod -R go-rwx {kit.folder}`")
     if kit.identity.role == Role.HOSPITAL:
@@ -88,6 +90,12 @@ def _kit(kit: Kit) -> str:
     valid = f"valid until {kit.certificate.not_valid_after_utc:%Y-%m-%d}"
     authority = f"key authority {short_fingerprint(kit.authority)}"
     return f"{who}; {expiry_warning(kit.certificate) or valid}; {authority}"
+
+
+def _roster(kit: Kit) -> str:
+    roster = kit.roster()
+    revoked = listed(roster.revoked, 20) or "nobody"
+    return f"hospitals: {listed(roster.hospitals, 20)}; revoked: {revoked}"
 
 
 def _study(kit: Kit, file: Path) -> str:
@@ -103,6 +111,7 @@ def _study(kit: Kit, file: Path) -> str:
 
 def _state(kit: Kit, site: Site | None, state: Path) -> str:
     check_writable(state)
+    owner.check_owner(state, kit)
     if state.exists() and not inbox.is_alive(state):  # a standing client may be asked about
         with store.claimed(state):
             pass
@@ -115,7 +124,7 @@ def _state(kit: Kit, site: Site | None, state: Path) -> str:
                 schedule_of(kit, agreement, copy)
             elif kit.identity.role == Role.HOSPITAL:
                 Journal(copy / site.study.name, site.study, agreement.fingerprints)
-    return f"{state} can be used"
+    return f"{state} can be used" + f"; it {owner.NEW}" * is_new(state)
 
 
 def _cohort(kit: Kit, site: Site | None, state: Path | None) -> Cohort:
@@ -154,5 +163,5 @@ def _route(kit: Kit, site: Site | None, connect: str | None) -> str:
     notice = Notice.FromString(route.call("Check", hello.SerializeToString()))
     if notice.kind == Notice.REFUSE:
         raise WardfedError(f"{route.server} would refuse {kit.name}: {notice.text}")
-    wait = f", but {kit.name} would wait: {notice.text}" if notice.text else ""
+    wait = f", but {kit.name} would wait: {notice.text}" if notice.text and site else ""
     return f"{route.server} at {route.address} accepts this kit{wait}"

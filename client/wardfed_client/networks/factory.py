@@ -198,6 +198,11 @@ def dataset_of(parts: Parts, name: str) -> Any:
         given = loading.TensorDataset(*map(torch.as_tensor, given))
     if not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
         raise WardfedError(f"model.factory: `{name}` must be a Dataset with a length")
+    if hasattr(given, "update_cache") and len(given) < len(getattr(given, "data", ())):
+        raise WardfedError(
+            f"model.factory: `{name}` shows {len(given):,} of its {len(given.data):,} examples at "
+            "a time, and the rest would never be used. Give a CacheDataset or a PersistentDataset"
+        )
     return given
 
 

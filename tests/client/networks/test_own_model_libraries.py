@@ -82,6 +82,14 @@ def test_a_monai_script_reports_dice_and_writes_masks_on_their_own_grid(tmp_path
         np.testing.assert_array_equal(mask.affine, TURNED)
 
 
+def test_a_cache_that_would_hide_most_examples_is_refused(tmp_path):
+    factory = MONAI.replace("ArrayDataset", "SmartCacheDataset").replace(
+        "Dataset(files, noisy)", "SmartCacheDataset(files, noisy, cache_num=2, progress=False)"
+    )
+    with pytest.raises(WardfedError, match="`data` shows 2 of its 3 examples"):
+        cohort_of(write_study(tmp_path, factory=factory), volumes(tmp_path / "scans", 3))
+
+
 def test_monais_random_crops_repeat_after_a_restart(tmp_path):
     study = write_study(tmp_path, factory=MONAI, local_steps=1)
     files = {"a": volumes(tmp_path / "scans", 2)}

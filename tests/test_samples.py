@@ -23,6 +23,7 @@ from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
 from wardfed_common.payload import Payload
 from wardfed_common.storage import store
+from wardfed_common.storage.owner import check_owner
 from wardfed_common.wire_pb2 import FINISH, ServerState
 from wardfed_deploy.kits.provision import renew
 from wardfed_deploy.operations.audit import audit
@@ -164,6 +165,14 @@ def test_a_standing_federation_keeps_its_proposals_and_decisions(tmp_path, feder
     assert net.closes("open") == {"finished"}
     then, now = (wardfed.load_results(sample / "c" / study) for study in ("finished", "open"))
     np.testing.assert_allclose(now.coefficients["estimate"], then.coefficients["estimate"])
+
+
+def test_a_state_folder_knows_its_owner(tmp_path):
+    state, kits = tmp_path / "state", ROOT / "tests/samples/kits-2"
+    (shutil.copytree(ROOT / "tests/samples/owner-2", state) / "_released").mkdir()
+    assert check_owner(state, read_kit(kits / "a"))
+    with pytest.raises(WardfedError, match="is the state folder of a, not of server"):
+        check_owner(state, read_kit(kits / "server"))
 
 
 def test_a_newer_kit_is_refused(sample):

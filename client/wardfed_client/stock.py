@@ -20,6 +20,7 @@ from wardfed_common.logs import log, start_logging
 from wardfed_common.names import listed
 from wardfed_common.payload import Payload
 from wardfed_common.protocol import flower
+from wardfed_common.storage.owner import claim
 from wardfed_common.storage.state_folder import occupied
 from wardfed_common.wire_pb2 import Notice, SignedHello
 
@@ -35,6 +36,7 @@ def _opened(context: Context) -> Iterator[Hospital]:
         kit = read_kit(paths["kit"], Role.HOSPITAL)
         site = site_of(kit, paths["study"], paths.get("data"), paths.get("columns"))
         start_logging(kit.name)
+        claim(paths["state"], kit)
         with occupied(paths["state"]):
             hospital = Hospital(kit, site, paths["state"])
             yield hospital

@@ -17,6 +17,7 @@ from wardfed_common.proposal import PROPOSALS
 from wardfed_common.protocol import flower
 from wardfed_common.protocol.metrics import serve_metrics
 from wardfed_common.protocol.tree import Tree
+from wardfed_common.storage.owner import claim
 from wardfed_common.storage.state_folder import occupied
 from wardfed_common.study import Agreement
 from wardfed_common.wire_pb2 import Terms, View
@@ -38,6 +39,7 @@ def server_app(read: Reader) -> ServerApp:
             failure = run_study(grid, kit, read(file), state)
         else:
             start_logging(kit.name)
+            claim(state, kit)
             with occupied(state):
                 failure = run_study(StockGrid(grid, kit), kit, read(file), state)
         if failure:

@@ -6,10 +6,13 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/wardfed demo
 
+# Nodes save before every message. On a disk, that takes a third of the suite's time.
+IN_MEMORY = $(shell df --output=avail /dev/shm 2>/dev/null | awk 'NR == 2 && $$1 > 4e6 { print "/dev/shm" }')
+
 # Tests start a thousand processes, which would each compile the source where bytecode is not written.
 test: .venv/.developer
 	$(BIN)/python -m compileall -q client common deploy local_server server
-	$(BIN)/pytest -n 2
+	PYTEST_DEBUG_TEMPROOT=$(IN_MEMORY) $(BIN)/pytest -n 2
 
 # 100 kills, the stroke trial by hospital, a 600 MB update, and other tests that take minutes.
 test-long: .venv/.developer

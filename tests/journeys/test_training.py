@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import psutil
 import pytest
 
@@ -18,15 +17,11 @@ from harness import (
     optimum,
     parameters,
     quadratic,
-    shared,
     wardfed,
     write_data,
     write_federation,
     write_study,
 )
-from pooled_fits import gaps
-from published import HEART, complete, heart_rows
-from wardfed_client.settings.study import read_study
 from wardfed_common.errors import WardfedError
 from wardfed_deploy.simulation.run import simulate
 
@@ -192,22 +187,6 @@ def test_an_error_at_a_hospital_stays_there(federation):
     net["server"].says("b stopped: it met an error")
     assert "weighs 93" in net["b"].log
     assert "weighs" not in net["server"].log
-
-
-def test_heart_disease_with_fedpd_and_with_fedavg(tmp_path):
-    data, apart = shared("data/heart-disease"), {}
-    fedavg = '[training]\nalgorithm = "fedavg"\nrounds = 150\nstep_size = 0.5\nlocal_steps = 5'
-    for name, training in (("fedpd", ""), ("fedavg", fedavg)):
-        (study := tmp_path / f"{name}.toml").write_text(
-            (HEART / "study.toml").read_text() + training
-        )
-        summary = simulate(HEART / "federation.toml", study, data, tmp_path / name, per_process=4)
-        table = pl.read_csv(tmp_path / name / "va/heart-disease/coefficients.csv")
-        apart[name], _ = gaps(
-            table, complete(heart_rows(), read_study(study).data), read_study(study)
-        )
-        print(f"{name}: {summary['rounds']} rounds, {apart[name]:.2g} from the pooled fit")
-    assert apart["fedpd"] < 1e-4 < 0.02 < apart["fedavg"]
 
 
 def test_the_demo(tmp_path):

@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 
 import in_memory
-from harness import STEPS, optimum, parameters, quadratic, shared, write_data, write_study
+from harness import STEPS, optimum, parameters, quadratic, write_data, write_study
 from in_memory import InMemory
 from pooled_fits import gaps
-from published import HEART, HEART_HOSPITALS, complete, heart_rows
+from published import HEART, complete, heart_files, heart_rows
 from wardfed_client.algorithms import fedpd
 from wardfed_client.settings.study import read_study
 from wardfed_common.wire_pb2 import FINISH, SET_UP, TRAIN, Request
@@ -54,10 +54,9 @@ def training_totals(world):
     "training", ["", "[training]\nrounds = 900\nstep_size = 0.5\npenalty = 20.0\nlocal_steps = 60"]
 )
 def test_heart_disease_with_a_fifth_absent_in_each_round(tmp_path, monkeypatch, training):
-    folder, study = shared("data/heart-disease"), tmp_path / "study.toml"
+    study = tmp_path / "study.toml"
     study.write_text(f"{(HEART / 'study.toml').read_text()}\n{training}\n")
-    data = {name: folder / f"processed.{name}.data" for name in HEART_HOSPITALS}
-    world = InMemory(tmp_path, study, data, monkeypatch)
+    world = InMemory(tmp_path, study, heart_files(), monkeypatch)
     world.is_away = lambda name, request, waited: (
         request.step == TRAIN
         and waited < 500

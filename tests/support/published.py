@@ -23,14 +23,16 @@ def complete(rows, data):
     return rows.dropna(subset=list(data.used))
 
 
+def heart_files():
+    return {name: shared(f"data/heart-disease/processed.{name}.data") for name in HEART_HOSPITALS}
+
+
 def heart_rows():
-    names, folder = read_study(HEART / "study.toml").data.columns, shared("data/heart-disease")
+    names = read_study(HEART / "study.toml").data.columns
     return pd.concat(
         (
-            pd.read_csv(folder / f"processed.{name}.data", names=names, na_values="?").assign(
-                site=name
-            )
-            for name in HEART_HOSPITALS
+            pd.read_csv(file, names=names, na_values="?").assign(site=name)
+            for name, file in heart_files().items()
         ),
         ignore_index=True,
     )

@@ -83,6 +83,11 @@ def test_reference_trajectories_at_every_round(reference, add):
             np.testing.assert_allclose(ours, expected[key], atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [pytest.param(run, marks=[] if run == "skipping" else pytest.mark.long) for run in RUNS],
+    indirect=True,
+)
 def test_reference_trajectories_through_simulate(reference, tmp_path):
     problems = {
         f"h{at}": each | {"x0": reference["x0"], "rows": 1 + at}

@@ -1,4 +1,4 @@
-"""Real hospitals' tables, through real processes, against the pooled fit.
+"""Real hospitals' tables, encrypted, against the pooled fit.
 
 With `-s`, each test prints the figures that docs/tables.md gives.
 """
@@ -17,8 +17,9 @@ from sklearn.model_selection import train_test_split
 
 import wardfed
 from harness import shared, write_federation
+from in_memory import InMemory
 from pooled_fits import design, gaps
-from published import HEART, STROKE, complete, heart_rows
+from published import HEART, STROKE, complete, heart_files, heart_rows
 from wardfed_client.settings.study import read_study
 from wardfed_deploy.simulation.run import simulate
 
@@ -72,11 +73,25 @@ def assert_pooled(title, out, summary, rows, study):
 
 
 @pytest.mark.parametrize(("kind", "model"), VARIANTS)
-def test_heart_disease(tmp_path, request, kind, model):
+def test_heart_disease(tmp_path, monkeypatch, request, kind, model):
     file = varied(HEART, tmp_path, HEART_DATA[kind], {"kind": kind, **model})
-    data, out = shared("data/heart-disease"), tmp_path / "out"
-    summary = simulate(HEART / "federation.toml", file, data, out, per_process=4)
-    assert_pooled(request.node.name, out, summary, heart_rows(), read_study(file))
+    summary = InMemory(tmp_path, file, heart_files(), monkeypatch).run_to_the_end()
+    assert_pooled(request.node.name, tmp_path, summary, heart_rows(), read_study(file))
+
+
+def test_heart_disease_with_fedpd_and_with_fedavg(tmp_path, monkeypatch):
+    fedavg = '[training]\nalgorithm = "fedavg"\nrounds = 150\nstep_size = 0.5\nlocal_steps = 5'
+    apart = {}
+    for name, training in (("fedpd", ""), ("fedavg", fedavg)):
+        (file := tmp_path / f"{name}.toml").write_text(
+            (HEART / "study.toml").read_text() + training
+        )
+        summary = InMemory(tmp_path / name, file, heart_files(), monkeypatch).run_to_the_end()
+        table = pl.read_csv(tmp_path / name / "va/heart-disease/coefficients.csv")
+        study = read_study(file)
+        apart[name], _ = gaps(table, complete(heart_rows(), study.data), study)
+        print(f"{name}: {summary['rounds']} rounds, {apart[name]:.2g} from the pooled fit")
+    assert apart["fedpd"] < 1e-4 < 0.02 < apart["fedavg"]
 
 
 @pytest.mark.long

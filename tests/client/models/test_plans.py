@@ -9,11 +9,10 @@ import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 
-from harness import shared
 from in_memory import InMemory, restart_always
 from pooled_fits import gaps
 from private_studies import world_of
-from published import HEART, HEART_HOSPITALS, complete, heart_rows
+from published import HEART, complete, heart_files, heart_rows
 from table_studies import patients, plan_of, run_study, tables_in
 from wardfed_client.settings.study import read_study
 from wardfed_common.errors import StudyError
@@ -176,7 +175,7 @@ def test_a_plan_that_ends_early_keeps_the_analyses_that_had_finished(tmp_path, m
 def test_switzerland_leaves_the_heart_disease_study_or_joins_it_late(tmp_path, monkeypatch, change):
     """One kind of chest pain has a single Swiss patient."""
     study = shutil.copy(HEART / "study.toml", tmp_path)
-    files = {name: shared(f"data/heart-disease/processed.{name}.data") for name in HEART_HOSPITALS}
+    files = heart_files()
     world = InMemory(tmp_path, tmp_path / "study.toml", files, monkeypatch)
     world.is_away = lambda name, request, _: (
         name == "switzerland" and (request.exchange > 4) == (change == "leaves")

@@ -15,7 +15,7 @@ def is_name(text: str) -> bool:
 def checked_name(text: str) -> str:
     if not is_name(text):
         raise ValueError(
-            f"{text!r} cannot be a name: use up to 63 of A-Z, a-z, 0-9, '.', '_' and '-', "
+            f"{text[:100]!r} cannot be a name: use up to 63 of A-Z, a-z, 0-9, '.', '_' and '-', "
             "starting with a letter or a digit"
         )
     return text

@@ -130,6 +130,14 @@ def check_size(size: int) -> None:
         )
 
 
+def check_source_size(size: int) -> None:
+    if size > LARGEST_SOURCE:
+        raise WardfedError(
+            f"the study and its code are over the limit of {LARGEST_SOURCE >> 20} MiB, and "
+            "hospitals must read all of it: have them install the rest as a package"
+        )
+
+
 def is_source(path: str) -> bool:
     return path == STUDY_FILE or path.endswith(".py")
 
@@ -137,11 +145,7 @@ def is_source(path: str) -> bool:
 def _check_files(files: Mapping[str, bytes]) -> None:
     _check_paths(files)
     source = {path: data for path, data in files.items() if is_source(path)}
-    if sum(map(len, source.values())) > LARGEST_SOURCE:
-        raise WardfedError(
-            f"the study and its code are over the limit of {LARGEST_SOURCE >> 20} MiB, and "
-            "hospitals must read all of it: have them install the rest as a package"
-        )
+    check_source_size(sum(map(len, source.values())))
     for path, data in source.items():
         if not _is_plain(data):
             raise WardfedError(

@@ -5,7 +5,7 @@ import runpy
 import sys
 import threading
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,13 @@ def factory_of(model: Model, study_file: Path) -> tuple[Path, str]:
     return study_file.parent / file, function
 
 
-def factory_code(model: Model, study_file: Path) -> dict[Path, list[str]]:
-    """The lines of each file, without comments, blank lines and trailing space."""
+def factory_code(
+    model: Model, study_file: Path, check_size: Callable[[int], None] = lambda size: None
+) -> dict[Path, list[str]]:
+    """The lines of each file, without comments, blank lines and trailing space.
+
+    `check_size` sees each file's size before it is parsed, which takes hundreds of times that.
+    """
     first = factory_of(model, study_file)[0]
     code: dict[Path, list[str]] = {}
     waiting = [first]
@@ -34,6 +39,7 @@ def factory_code(model: Model, study_file: Path) -> dict[Path, list[str]]:
         if (path := waiting.pop()) in code:
             continue
         try:
+            check_size(path.stat().st_size)
             with tokenize.open(path) as file:
                 lines = file.readlines()
             waiting += _beside(ast.parse("".join(lines), path.name), first.parent)
@@ -41,6 +47,8 @@ def factory_code(model: Model, study_file: Path) -> dict[Path, list[str]]:
             raise WardfedError(f"model.factory: cannot read {path}: {error.strerror}") from None
         except (SyntaxError, ValueError) as error:
             raise WardfedError(f"model.factory: {path} is not valid Python: {error}") from None
+        except (RecursionError, MemoryError):  # the parser raises either, for its own stack
+            raise WardfedError(f"model.factory: {path} is nested too deeply for Python") from None
         code[path] = _bare(lines)
     return code
 

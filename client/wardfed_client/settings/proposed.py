@@ -7,7 +7,7 @@ from pathlib import Path
 from wardfed_client.settings.factory import factory_code, factory_of
 from wardfed_client.settings.study import Study, agreement_of, read_study
 from wardfed_common.errors import WardfedError
-from wardfed_common.proposal import STUDY_FILE, check_size
+from wardfed_common.proposal import STUDY_FILE, check_size, check_source_size
 from wardfed_common.study import Agreement
 
 _LITTER = {"__pycache__", ".DS_Store"}
@@ -35,7 +35,7 @@ def files_of(file: Path, beside: Sequence[Path]) -> dict[str, bytes]:
         raise WardfedError("--with is for the files that a factory reads, and this study has none")
     found = [
         *_named(study, file),
-        *(factory_code(study.model, file) if study.model.factory else ()),
+        *(factory_code(study.model, file, check_source_size) if study.model.factory else ()),
     ]
     for each in beside:
         inner = (path for path in each.rglob("*") if _LITTER.isdisjoint(path.parts))

@@ -32,6 +32,7 @@ from wardfed_client.runtime.totals import Follower
 from wardfed_client.settings.study import agreement_of, read_study
 from wardfed_common.crypto.kit import Kit
 from wardfed_common.errors import Public, StudyError, WardfedError
+from wardfed_common.link.frames import MOST_VALUES
 from wardfed_common.logs import log, log_ending
 from wardfed_common.payload import Blob, Payload
 from wardfed_common.protocol.admission import PROTOCOL
@@ -125,6 +126,14 @@ class Hospital:
         """Nothing is offered to a study, or made for it, until the policy has been met."""
         if self.site.data:
             policy.enforce(self.kit.folder, self.site, self.state, lambda: self.cohort)
+        return self._described()
+
+    def _described(self) -> Rows:
+        if self.cohort.width > MOST_VALUES:
+            raise WardfedError(
+                f"the model has {self.cohort.width:,} values, and a sealed sum holds at most "
+                f"{MOST_VALUES:,}: train a part of it"
+            )
         return self._disclosure.describe(self.cohort)
 
     def hello(self) -> Hello:
@@ -179,7 +188,7 @@ class Hospital:
 
     def rehearse(self) -> None:
         """Makes a first sum and sends it nowhere, for `check`. The state folder must be a copy."""
-        self._disclosure.describe(self.cohort)
+        self._described()
         with suppress(policy.Declined):  # `check` reports the policy by itself
             self._maker.make(Request(step=SET_UP), State())
 

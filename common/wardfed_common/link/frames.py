@@ -19,6 +19,7 @@ SERVICE = "wardfed.Link"
 REFUSAL = grpc.StatusCode.FAILED_PRECONDITION  # its details are a whole message for the caller
 LARGEST_FRAME = 64 << 20
 LARGEST_BLOB = 8 << 30
+MOST_VALUES = 1_200_000_000  # of float32 in such a blob, at 7 bytes each
 MOST_BLOBS = 8
 SMALL = 1 << 17  # bytes of blobs that go in their envelope, as a frame costs more than copying them
 FASTEST_BEAT = 0.1  # seconds

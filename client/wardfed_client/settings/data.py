@@ -158,7 +158,11 @@ class Data(Caching):
 
     def sources(self, column: str) -> tuple[str, ...]:
         """The file's columns behind it."""
-        return (*filter(self.behind([column]).__contains__, self.used),)
+        return (*sorted(self._places.keys() & self.behind([column]), key=self._places.__getitem__),)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.used)}
 
     def title(self, column: str) -> str:
         return self.display.get(column, column)
@@ -197,9 +201,6 @@ class Data(Caching):
             )
         return keep
 
-    def _has_levels(self, column: str) -> bool:
-        return column not in self.amounts and bool(self.levels_of(column))
-
     @model_validator(mode="after")
     def _derivations_agree(self) -> Self:
         for name in filter(self.derive.__contains__, self.used):
@@ -236,9 +237,7 @@ class Data(Caching):
     def _numbers_agree(self) -> Self:
         for setting, known in {
             "measured": (*self.amounts, *self.dates),
-            "allowed": (
-                name for name in (*self.amounts, *self.scope) if not self._has_levels(name)
-            ),
+            "allowed": (*self.amounts, *(name for name in self.scope if not self.levels_of(name))),
             "per": (name for name, value in self.scope.items() if value.kind == "number"),
             "beyond_limit": (*self.amounts, EVERY_COLUMN),
         }.items():

@@ -59,10 +59,13 @@ def check_training(training: Training) -> None:
         )
 
 
-def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
-    """Raises ValueError, naming the analysis and its setting."""
+def check_count(analyses: Sequence[Analysis]) -> None:
     if len(analyses) > MOST_ANALYSES:
         raise ValueError(f"the plan has {len(analyses)} analyses; the limit is {MOST_ANALYSES}")
+
+
+def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
+    """Raises ValueError, naming the analysis and its setting."""
     check_once((each.name.lower() for each in analyses), "two analyses are called {!r}")
     derive, formulas = dict(data.derive), {}
     for each in analyses:

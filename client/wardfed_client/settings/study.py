@@ -12,7 +12,7 @@ from wardfed_client.settings.data import Caching, Data
 from wardfed_client.settings.factory import factory_code
 from wardfed_client.settings.kinds import PLAN, REGRESSION, TABLE_KINDS, check_sections, kind_of
 from wardfed_client.settings.model import Model
-from wardfed_client.settings.plan import check_training, plan_data, with_columns
+from wardfed_client.settings.plan import check_count, check_training, plan_data, with_columns
 from wardfed_client.settings.privacy import PRIVATE_ROUNDS, Privacy, check_privacy
 from wardfed_client.settings.weights import with_weighable
 from wardfed_common.config import Name, read_settings
@@ -21,12 +21,13 @@ from wardfed_common.study import Agreement, Count, Training, Waiting
 # Only the central server's copy of these has any effect, and it may change during a study.
 _OPERATORS = {"waiting.deadline", "waiting.drop_after", "waiting.start_after"}
 MOST_COLLUDING = 100
+MOST_EDITIONS = 2**32 - 1  # as messages hold it
 _FOR_NETWORKS = ("keep_best", "patience")
 
 
 class Study(Caching):
     name: Name
-    edition: Count = 1
+    edition: Count = Field(1, le=MOST_EDITIONS)
     dataset: Name | None = None
     analyst: Name | None = None
     colluding: Count = Field(1, le=MOST_COLLUDING)
@@ -86,6 +87,7 @@ class Study(Caching):
     def _with_columns(
         cls, plan: tuple[Analysis, ...], info: ValidationInfo
     ) -> tuple[Analysis, ...]:
+        check_count(plan)
         data = info.data.get("data")
         return (
             (*(with_weighable(with_columns(a, data), plan, data) for a in plan),) if data else plan

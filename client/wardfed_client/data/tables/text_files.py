@@ -85,6 +85,11 @@ def read_text(path: Path, sought: Sought) -> RawTable:
     lines = top_lines(data)
     if "\0" in lines[0]:
         raise WardfedError(f"{path} does not read as text. If it is a table, {NAME_ENCODING}")
+    if len(lines[0]) == _LONGEST_LINE:
+        raise WardfedError(
+            f"the first line of {path} is over the limit of {_LONGEST_LINE:,} characters: export "
+            "only the study's columns, or save it as Parquet"
+        )
     if is_guessed and sought.is_private:
         raise WardfedError(f"{path} is not UTF-8, and [privacy] allows no guess: {NAME_ENCODING}")
     layout = _layout(path, data, lines, sought)

@@ -128,9 +128,9 @@ class Process:
     def log(self):
         return "".join(self.lines)
 
-    def says(self, pattern, times=1, patience=PATIENCE):
-        """Waits for a line, and returns its match."""
-        found, seen = [], 0
+    def says(self, pattern, times=1, patience=PATIENCE, since=0):
+        """Waits for a line, after the first `since`, and returns its match."""
+        found, seen = [], since
 
         def enough():
             nonlocal seen

@@ -21,6 +21,8 @@ class Wire(socketserver.ThreadingTCPServer):
         self.target, self.connect, self.cut_after = split_address(target), connect, list(cut_after)
         self.requests, self.sockets, self.up, self.cuts = [], [], bytearray(), 0
         self.silenced, self.rate, self.is_down, self.cuts_down = [], rate, False, cuts_down
+        self.left = {}
+        """Until a cut: bytes, by whether they go up."""
         self.address = f"127.0.0.1:{self.server_address[1]}"
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -33,6 +35,10 @@ class Wire(socketserver.ThreadingTCPServer):
         for each in self.sockets:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    def cut_soon(self, size, is_down):
+        """Once so many more bytes have gone up, or down."""
+        self.left[not is_down] = size
 
     def silence(self):
         """Today's connections swallow everything from now on, as behind a firewall that forgot."""
@@ -66,13 +72,18 @@ class _Forward(socketserver.BaseRequestHandler):
     def pump(self, source, sink, upward):
         wire, sent = self.server, 0
         with suppress(OSError):
-            while data := source.recv(wire.rate // 20 if wire.rate else 1 << 16):
-                time.sleep(len(data) / wire.rate if wire.rate else 0)
+            while data := source.recv(rate // 20 if (rate := wire.rate) else 1 << 16):
+                time.sleep(len(data) / rate if rate else 0)
                 sent += len(data)
                 if upward != wire.cuts_down and wire.cut_after and sent > wire.cut_after[0]:
                     wire.cut_after.pop(0)
                     wire.cuts += 1
                     break
+                if (left := wire.left.pop(upward, None)) is not None:
+                    if left < len(data):
+                        sink.sendall(data[:left])
+                        break
+                    wire.left[upward] = left - len(data)
                 if source not in wire.silenced:
                     wire.up += data if upward else b""
                     sink.sendall(data)

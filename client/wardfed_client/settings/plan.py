@@ -22,6 +22,7 @@ from wardfed_client.settings.weights import weighted_use
 from wardfed_common.study import Training
 
 MOST_ANALYSES = 200
+MOST_LEVELS, MOST_CROSSED = 1000, 10_000  # each has its own sums, and is checked for a lone patient
 
 _TRAINING = {"rounds", "tolerance", "seed"}
 
@@ -88,6 +89,7 @@ def plan_data(data: Data, analyses: Sequence[Analysis]) -> PlanData:
                     _use(each, formulas.get(each.name), table), each, analyses, formulas, table
                 )
             )
+            _check_levels(each, uses[-1], table)
             if each.validation:
                 check_validation(each, formulas[each.name], table, analyses)
             if each.compare:
@@ -155,6 +157,19 @@ def _use(analysis: Analysis, formula: Formula | None, table: Data) -> Use:
     count = formula.outcome if analysis.kind in OF_COUNTS else None
     columns = (*formula.columns, *analysis.subgroups)
     return Use(columns, analysis.kept, count, formula.time, formula.start)
+
+
+def _check_levels(analysis: Analysis, use: Use, table: Data) -> None:
+    levels = {column: len(table.levels_of(column)) for column in use.columns}
+    for column, count in levels.items():
+        if count > MOST_LEVELS:
+            raise ValueError(f"{column!r} has {count} levels; the limit is {MOST_LEVELS}")
+        for by in filter(None, (analysis.by, *analysis.subgroups)):
+            if by != column and count * levels[by] > MOST_CROSSED:
+                raise ValueError(
+                    f"{column!r} by {by!r} makes {count * levels[by]} groups; the limit is "
+                    f"{MOST_CROSSED}. Join some levels"
+                )
 
 
 def _check_random(analysis: Analysis, formula: Formula, table: Data) -> None:

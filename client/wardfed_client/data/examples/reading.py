@@ -111,8 +111,7 @@ def read_examples(
             examples = _from_arrays(index, options)
         else:
             examples = _from_table(index, files, options)
-    if not 0 < len(examples) <= MOST_EXAMPLES:
-        raise WardfedError(f"{path} has {len(examples):,} examples, not 1 to {MOST_EXAMPLES:,}")
+    _check_count(path, len(examples))
     if examples.kind == "signals" and not examples.files:
         read, rate = examples.read, data.sampling_rate or 0
         examples = replace(examples, read=lambda index: _with_bridges(read(index), rate))
@@ -141,6 +140,11 @@ def _with_bridges(signal: Example, rate: int) -> Example:
     return Example(np.stack(leads), is_bridged=any(had_gaps))
 
 
+def _check_count(path: Path, count: int) -> None:
+    if not 0 < count <= MOST_EXAMPLES:
+        raise WardfedError(f"{path} has {count:,} examples, not 1 to {MOST_EXAMPLES:,}")
+
+
 def _from_arrays(path: Path, options: _Options) -> Examples:
     keys = arrays.keys_of(path)
     prefixes: tuple[str, ...] = ("", "train_", "val_")
@@ -153,6 +157,7 @@ def _from_arrays(path: Path, options: _Options) -> Examples:
     if first.prefix and options.purpose != "train":
         log.info(f"using {first.prefix}{first.key} of {path}")
     count = len(first.values)
+    _check_count(path, sum(len(part.values) for part in parts))  # before a label is read for each
 
     def name(index: int) -> str:
         part, place = (first, index) if index < count else (parts[1], index - count)

@@ -3,13 +3,16 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 
 from harness import FLAT
 from plan_files import plan
 from standing import fails
 from table_studies import cohort_of, patient_study
+from wardfed_client.data.examples import reading
 from wardfed_client.settings import study as studies
+from wardfed_client.settings.data import Data
 from wardfed_client.settings.proposed import files_of
 from wardfed_client.settings.study import read_agreement, read_study
 from wardfed_common.errors import WardfedError
@@ -64,6 +67,28 @@ def test_analyses_are_counted_before_any_is_filled_in(monkeypatch):
     monkeypatch.setattr(studies, "with_columns", None)
     with pytest.raises(WardfedError, match="201 analyses; the limit is 200"):
         plan(*[{"kind": "describe"}] * 201)
+
+
+@pytest.mark.parametrize(
+    ("analysis", "named"),
+    [
+        ({"kind": "describe", "columns": ["many"]}, "'many' has 1001 levels"),
+        ({"kind": "cox", "formula": "Surv(t, t > 1) ~ u + strata(many)"}, "'many' has 1001 levels"),
+        ({"kind": "describe", "columns": ["a"], "by": "b"}, "'a' by 'b' makes 10100 groups"),
+        ({"kind": "linear", "formula": "t ~ a", "subgroups": ["b"]}, "makes 10100 groups"),
+    ],
+)
+def test_levels_that_are_no_coefficients(analysis, named):
+    levels = {"many": [*range(1001)], "a": [*range(100)], "b": [*range(101)]}
+    with pytest.raises(WardfedError, match=named):
+        plan(analysis, data={"numeric": ["t", "u"], "categorical": levels})
+
+
+def test_examples_are_counted_before_their_labels_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_EXAMPLES", 3)
+    np.savez(tmp_path / "a.npz", images=np.zeros((4, 8, 8), "u1"))
+    with pytest.raises(WardfedError, match="4 examples, not 1 to 3"):
+        reading.read_examples(tmp_path / "a.npz", Data(classes=[0, 1]), None, "train")
 
 
 @pytest.mark.parametrize("code", ["1+" * 100_000 + "1", "-" * 100_000 + "1"], ids=["sum", "signs"])

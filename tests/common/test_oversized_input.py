@@ -1,6 +1,7 @@
 """Input that would cost far more to read than its size, or that no message could hold."""
 
 import os
+import re
 import threading
 
 import numpy as np
@@ -15,7 +16,10 @@ from wardfed_client.settings import study as studies
 from wardfed_client.settings.data import Data
 from wardfed_client.settings.proposed import files_of
 from wardfed_client.settings.study import read_agreement, read_study
+from wardfed_common.crypto.kit import read_kit
 from wardfed_common.errors import WardfedError
+from wardfed_common.link import listener
+from wardfed_common.link.dial import route_up
 
 CUSTOM = 'name = "s"\ndataset = "d"\nmodel = { kind = "custom", factory = "f.py:Model" }\n'
 
@@ -61,6 +65,18 @@ def test_a_model_that_no_sum_could_hold(federation):
     (net.folder / "quadratic.py").write_text(f"{code}\n{wide}\n")
     site = "--kit", net.kits / "a", "--study", net.study, "--data", net.data / "a.json"
     assert "a sealed sum holds at most 1,200,000,000" in fails("check", *site)
+
+
+def test_a_server_at_its_limit_of_connections_says_so_once(federation, monkeypatch, caplog):
+    monkeypatch.setattr(listener, "MOST_CONNECTIONS", 0)
+    net = federation(FLAT)
+    route = route_up(read_kit(net.kits / "a"), None)
+    with listener.Listener(net.addresses["server"], None) as full:
+        troubles = [route.diagnose() for _ in range(2)]
+        full.shutdown()
+    for each in troubles:  # the system resets it, if it had yet to read what was sent
+        assert re.search("too many connections|reset by peer", each.text)
+    assert caplog.text.count("at the limit of 0 connections") == 1
 
 
 def test_analyses_are_counted_before_any_is_filled_in(monkeypatch):

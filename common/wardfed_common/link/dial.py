@@ -128,6 +128,11 @@ class Route:
                 context.wrap_socket(plain, server_hostname=tls_name(self.server)).close()
         except ssl.SSLCertVerificationError as error:
             return Trouble(self._distrust(error.verify_code), lasting=True)
+        except ssl.SSLEOFError:
+            return Trouble(
+                f"what answers for {where} hung up. The server may be down behind a forwarded "
+                "port, or have too many connections: see its log, and check the address"
+            )
         except ssl.SSLError:
             return Trouble(f"what answers for {where} is not a wardfed server: check the address")
         except socket.gaierror:

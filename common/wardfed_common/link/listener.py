@@ -47,6 +47,7 @@ class Listener(socketserver.ThreadingTCPServer):
         self.to_grpc = to_grpc
         self.room = threading.BoundedSemaphore(MOST_CONNECTIONS)
         self._knocks: list[float] = []
+        self._quiet_until = 0.0
         host, port = split_address(address)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -59,6 +60,11 @@ class Listener(socketserver.ThreadingTCPServer):
         if self.address_family == socket.AF_INET6:  # so that [::] takes IPv4 too
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         super().server_bind()
+
+    def note_full(self) -> None:
+        if monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + 60
+            log.warning(f"refusing callers, at the limit of {MOST_CONNECTIONS:,} connections")
 
     def hear(self, line: bytes, host: str) -> None:
         knock = _KNOCK.fullmatch(line)
@@ -80,6 +86,8 @@ class _Visit(socketserver.BaseRequestHandler):
                     self._pass_through(self.request)
             finally:
                 self.server.room.release()
+        else:
+            self.server.note_full()
 
     def _pass_through(self, outer: socket.socket) -> None:
         outer.settimeout(HANDSHAKE_SECONDS)

@@ -16,12 +16,12 @@ from wardfed_common.errors import WardfedError
 from wardfed_common.names import checked_name
 
 LARGEST_FILE = 1 << 20
-DEEPEST_KEY = 32  # parts, as in a.b.c: parsing takes the square of this in time and memory
+MOST_PARTS = 32  # of a key, as in a.b.c: parsing takes the square of this in time and memory
 MOST_DIGITS = 100
 _MOST_PROBLEMS = 20
 
-_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
-_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST_KEY}}}")
+_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_TOO_DOTTED = re.compile(rf"(?:\.[ \t]*+(?:{_PART})[ \t]*+){{{MOST_PARTS}}}")
 
 Name = Annotated[str, AfterValidator(checked_name)]
 
@@ -54,8 +54,8 @@ def _text_of(path: Path) -> str:
 
 def _table_of(text: str, path: Path) -> dict[str, object]:
     """Every node parses a proposed study before anyone has approved it."""
-    if _DEEP_KEY.search(text):
-        raise WardfedError(f"{path} has a key of over {DEEPEST_KEY} parts")
+    if _TOO_DOTTED.search(text):
+        raise WardfedError(f"{path} has a key of over {MOST_PARTS} parts")
     try:
         if not _has_long_number(table := tomllib.loads(text)):
             return table

@@ -7,6 +7,7 @@ from lifelines import KaplanMeierFitter
 
 from harness import shared
 from table_studies import plan_of, run_study, tables_in
+from wardfed_common.errors import WardfedError
 
 ROW = pl.int_range(pl.len())
 
@@ -123,6 +124,11 @@ def test_one_patients_repeated_events_make_no_step(tmp_path):
     assert set(curve["estimate"]) == {1}
     assert tables["Group"]["All patients"][:2] == ["129", "–"]
     assert "Some patients have several rows" in run.page
+
+
+def test_too_many_curves_are_refused_before_the_study_starts(tmp_path):
+    with pytest.raises(WardfedError, match="the analysis 'km' has more than 60 curves"):
+        drawn(tmp_path, followed(5, 300).with_columns(arm=ROW % 61))
 
 
 def test_lung(tmp_path):

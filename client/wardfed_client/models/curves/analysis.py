@@ -9,7 +9,7 @@ from wardfed_client.models.analysis import Analysis, Cases, Chapter, Findings
 from wardfed_client.models.curves import report
 from wardfed_client.models.curves.follow_up import Layout
 from wardfed_client.models.curves.shown import Shown, shown_groups
-from wardfed_client.models.curves.sums import Totals, summed
+from wardfed_client.models.curves.sums import Totals, checked_shape, summed
 from wardfed_client.models.curves.weighted_sums import weighted
 from wardfed_client.models.regression.specification import Weighting, weighting_of
 from wardfed_client.models.regression.weighting.balance import Balance
@@ -114,7 +114,9 @@ def curves_analysis(site: Site, settings: analyses.Analysis) -> Analysis:
     by = (*dict.fromkeys(variable.column for term in formula.terms for variable in term),)
     follow_up = str(formula.time), formula.outcome, formula.start
     weights = weighting_of(site.study, settings)
-    return Curves(site, Layout(data, *follow_up, by, settings.times, settings.condition, weights))
+    layout = Layout(data, *follow_up, by, settings.times, settings.condition, weights)
+    checked_shape(layout, f"the analysis {settings.name!r}")
+    return Curves(site, layout)
 
 
 def model_curves(site: Site) -> Analysis:

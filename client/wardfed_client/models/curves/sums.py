@@ -61,11 +61,15 @@ class Totals:
     """Of weighted curves, for each event: χ² and its degrees of freedom."""
 
 
-def summed(layout: Layout, cases: Cases) -> Program[Totals]:
-    least, columns = layout.data.smallest_count, cases.rows.columns
+def checked_shape(layout: Layout, name: str = "it") -> list[int]:
     shape = [len(layout.data.levels_of(column)) for column in layout.by]
     if np.prod(shape, dtype=float) > MOST_GROUPS:
-        raise StudyError(f"it has more than {MOST_GROUPS} curves: name fewer columns or levels")
+        raise StudyError(f"{name} has more than {MOST_GROUPS} curves: name fewer columns or levels")
+    return shape
+
+
+def summed(layout: Layout, cases: Cases) -> Program[Totals]:
+    least, columns, shape = layout.data.smallest_count, cases.rows.columns, checked_shape(layout)
     stop, group = columns[layout.time], np.zeros(len(cases.keys), np.intp)
     for column, size in zip(layout.by, shape, strict=True):
         group = group * size + columns[column].astype(np.intp)

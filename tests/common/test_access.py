@@ -169,7 +169,7 @@ def test_a_hospital_connects_through_a_proxy_that_sees_only_ciphertext(federatio
     with Wire(net.addresses["server"], connect=True) as proxy:
         environment = {"https_proxy": f"http://ward:s%40fe@{proxy.address}", "no_proxy": ""}
         net.start("a", env=environment, connect="central.test:9400").says(
-            "through the proxy|cannot reach|not a wardfed"
+            r"server at central.test:9400.*[.?] Waiting, and trying again"
         )
         net.start_all()
         assert net.finish()["hospitals"] == list("abc")

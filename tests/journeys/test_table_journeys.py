@@ -91,7 +91,9 @@ def test_a_bad_cell_is_named_at_its_hospital_alone(tmp_path):
     frames = patients()
     frames["h01"] = frames["h01"].with_columns(pl.col("stage").replace("II", "free text"))
     study = {"name": "trial", "data": FEATURES | OUTCOMES["linear"], "model": {"kind": "linear"}}
-    with pytest.raises(wardfed.WardfedError, match=r"h01: .*row \d+, column 'stage': 'free text'"):
+    first = frames["h01"]["stage"].index_of("free text")
+    named = f"h01: the data frame, position {first}, column 'stage': 'free text'"
+    with pytest.raises(wardfed.WardfedError, match=named):
         wardfed.simulate(study, frames, tmp_path)
     told = [
         file for file in tmp_path.rglob("*") if file.is_file() and b"free text" in file.read_bytes()

@@ -141,7 +141,8 @@ class Uplink:
                 raise Refused(trouble.text)
             news = self._heard or trouble.text != said or monotonic() - said_at > REMINDER
             if news and not self.released:
-                log.warning(f"{trouble.text} Waiting, and trying again")
+                stop = "." * (not trouble.text.endswith((".", "?")))
+                log.warning(f"{trouble.text}{stop} Waiting, and trying again")
                 said, said_at = trouble.text, monotonic()
             self._closed.wait(pause * SystemRandom().uniform(0.5, 1))
             pause = min(1.3 * pause, LONGEST_PAUSE)

@@ -19,6 +19,7 @@ from wardfed_client.settings.study import read_study
 from wardfed_common.wire_pb2 import FINISH, SET_UP, TRAIN, Request
 
 DAY = 86_400
+BY_GRADIENTS = "[training]\nrounds = 900\nstep_size = 0.5\npenalty = 20.0\nlocal_steps = 60"
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +51,7 @@ def training_totals(world):
     return [total for total in totals.values() if total.layout.step == TRAIN]
 
 
-@pytest.mark.parametrize(
-    "training", ["", "[training]\nrounds = 900\nstep_size = 0.5\npenalty = 20.0\nlocal_steps = 60"]
-)
+@pytest.mark.parametrize("training", ["", pytest.param(BY_GRADIENTS, marks=pytest.mark.long)])
 def test_heart_disease_with_a_fifth_absent_in_each_round(tmp_path, monkeypatch, training):
     study = tmp_path / "study.toml"
     study.write_text(f"{(HEART / 'study.toml').read_text()}\n{training}\n")

@@ -79,6 +79,7 @@ def test_heart_disease(tmp_path, monkeypatch, request, kind, model):
     assert_pooled(request.node.name, tmp_path, summary, heart_rows(), read_study(file))
 
 
+@pytest.mark.long
 def test_heart_disease_with_fedpd_and_with_fedavg(tmp_path, monkeypatch):
     fedavg = '[training]\nalgorithm = "fedavg"\nrounds = 150\nstep_size = 0.5\nlocal_steps = 5'
     apart = {}

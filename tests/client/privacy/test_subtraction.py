@@ -91,7 +91,9 @@ def guarded(request, monkeypatch):
     return request.param
 
 
-CHANGES = pytest.mark.parametrize("last", ["many", "one row", "lone level"])
+CHANGES = pytest.mark.parametrize(
+    "last", [pytest.param("many", marks=pytest.mark.long), "one row", "lone level"]
+)
 
 
 @CHANGES

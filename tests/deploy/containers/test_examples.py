@@ -16,17 +16,17 @@ pytestmark = pytest.mark.docker
 
 
 @pytest.mark.parametrize(
-    ("example", "data", "metric", "least"),
+    ("example", "data", "metric", "bound"),
     [
         ("heart-disease", "heart-disease", "auc", 0.8),
         ("stroke-trial", "stroke-trial/ist.csv", "auc", 0.75),
         ("chest-xray", "chest-xray/pneumoniamnist.npz", "auc", 0.95),
-        ("ecg", "ecg/ECG5000_TRAIN.tsv", "accuracy", 0.8),
+        ("ecg", "ecg/ECG5000_TRAIN.tsv", "brier", 0.2),  # too few errors to show an accuracy
         ("own-model", "chest-xray/pneumoniamnist.npz", "auc", 0.95),
         ("pretrained-head", "chest-xray/pneumoniamnist.npz", "auc", 0.8),
     ],
 )
-def test_each_example_runs_in_containers_as_written(clone, request, example, data, metric, least):
+def test_each_example_runs_in_containers_as_written(clone, request, example, data, metric, bound):
     folder, page = clone / "examples" / example, (clone / "examples/README.md").read_text()
     script = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[example == "heart-disease"]
     script = script.replace("/path/to/data", str(shared(f"data/{data}")))
@@ -46,7 +46,8 @@ def test_each_example_runs_in_containers_as_written(clone, request, example, dat
     models = [path.read_bytes() for path in folder.glob("kits/*/state/*/model/model.safetensors")]
     assert models == models[:1] * len(summary["hospitals"])
     (file,) = folder.glob(f"kits/{summary['hospitals'][0]}/state/*/metrics.json")
-    assert json.loads(file.read_text())[metric] > least
+    figure = json.loads(file.read_text())[metric]
+    assert figure < bound if metric == "brier" else figure > bound
 
 
 def test_an_examples_factory_finds_its_data_in_a_kits_folder(clone, torch_image, federation):

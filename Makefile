@@ -15,7 +15,7 @@ test: .venv/.developer
 	$(BIN)/python -m compileall -q client common deploy local_server server
 	PYTEST_DEBUG_TEMPROOT=$(IN_MEMORY) $(BIN)/pytest -n 3
 
-# 100 kills, the stroke trial by hospital, a 600 MB update, and other tests that take minutes.
+# 100 kills, the stroke trial by hospital, a 600 MB model, and other tests that take minutes.
 test-long: .venv/.developer
 	$(BIN)/pytest -m long
 

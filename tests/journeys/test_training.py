@@ -231,7 +231,7 @@ class Huge:
 
 
 @pytest.mark.long
-def test_a_600_mb_sealed_update_crosses_both_hops_both_ways(federation):
+def test_a_model_of_600_mb_crosses_both_hops_both_ways(federation):
     """Needs about 20 GB of memory."""
     net = federation({"north": ["a", "b", "c"]}, rounds=1, local_steps=1, step_size=0.5)
     (net.folder / "quadratic.py").write_text(HUGE + "build = Huge\n")
@@ -242,7 +242,8 @@ def test_a_600_mb_sealed_update_crosses_both_hops_both_ways(federation):
         Path(f"/proc/{net[name].popen.pid}/status").read_text() for name in ("server", "north")
     ]
     net.finish(patience=800)
-    assert sent > 3 * 600e6
+    assert sent > 3 * 450e6  # at least three bytes a value, from each hospital
+    assert int(net["server"].says(r"round 1: .* (\d+) bytes")[1]) > 600e6
     assert all(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) < 600_000 for status in peaks)
     for name in "abc":
         model = net.model(name)

@@ -10,10 +10,9 @@ demo: .venv/.installed
 IN_MEMORY = $(shell df --output=avail /dev/shm 2>/dev/null | awk 'NR == 2 && $$1 > 4e6 { print "/dev/shm" }')
 
 # Tests start a thousand processes, which would each compile the source where bytecode is not written.
-# A third worker uses two cores while the others wait for their nodes.
 test: .venv/.developer
 	$(BIN)/python -m compileall -q client common deploy local_server server
-	PYTEST_DEBUG_TEMPROOT=$(IN_MEMORY) $(BIN)/pytest -n 3
+	PYTEST_DEBUG_TEMPROOT=$(IN_MEMORY) $(BIN)/pytest -n 2
 
 # 100 kills, the stroke trial by hospital, a 600 MB model, and other tests that take minutes.
 test-long: .venv/.developer
